@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv. Nothing else has to be installed first.
+
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null \
+	&& echo $$p && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+ARGS ?= env=gymnax/cartpole
+
+.PHONY: run test test-slow lint benchmark install pins
+
+run: $(VENV)/.run  ## Train MPO: make run ARGS="env=brax/hopper seed=3"
+	@$(BIN)/python -m systems.mpo $(ARGS)
+
+install: $(VENV)/.run
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 -m slow
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.run
+	$(BIN)/python -m benchmarks.versus_rejax
+
+pins:  ## Rewrite requirements/ from pyproject.toml. Needs uv.
+	$(COMPILE) --extra dev -o requirements/dev.txt
+	$(COMPILE) -c requirements/dev.txt -o requirements/run.txt
+
+COMPILE := uv pip compile --quiet pyproject.toml --universal --python-version 3.11 \
+	--fork-strategy fewest --no-header --no-annotate
+
+$(BIN)/pip:
+	$(if $(PYTHON),,$(error Python 3.11, 3.12 or 3.13 is needed. Name one with PYTHON=...))
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: requirements/%.txt pyproject.toml | $(BIN)/pip
+	@echo "Installing $< into $(VENV). This takes a few minutes, once."
+	@$(PIP) --no-deps -r $<
+	@$(PIP) --no-deps --editable .
+	@touch $@

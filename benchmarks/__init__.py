@@ -1,0 +1,1 @@
+"""Measurements, one command each. They write their raw results to `benchmarks/results/`."""

@@ -1,0 +1,68 @@
+"""Runs one training process from launch to exit, and records what it cost."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+THRESHOLDS = {
+    "gymnax/cartpole": 475,
+    "gymnax/acrobot": -100,
+    "gymnax/pendulum": -200,
+    "brax/inverted_pendulum": 950,
+    "brax/hopper": 1000,
+}
+SEEDS = [0, 1, 2, 3, 4]  # The presets were tuned on seeds from 100 up.
+TIME_LIMIT = 600
+
+
+def timed(command: Sequence[str], cache: str) -> tuple[str, dict[str, float]]:
+    """The standard output of `command`, its seconds and its peak memory."""
+    env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    began = time.monotonic()
+    process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
+    limit = threading.Timer(TIME_LIMIT, process.terminate)
+    limit.start()
+    printed = process.stdout.read() if process.stdout else ""
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.monotonic() - began
+    limit.cancel()
+    if status and seconds < TIME_LIMIT:
+        raise SystemExit(f"{' '.join(command)} failed.")
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return printed, {"seconds": round(seconds, 2), "peak_memory_mb": round(megabytes)}
+
+
+def run_mpo(env: str, seed: int, cache: str, *settings: str) -> dict[str, Any]:
+    """`python -m systems.mpo`, until it has reached the task's threshold, saved and exited."""
+    with tempfile.TemporaryDirectory() as run:
+        words = [f"env={env}", f"seed={seed}", f"stop_at_return={THRESHOLDS[env]}", *settings]
+        _, cost = timed([sys.executable, "-m", "systems.mpo", *words, f"run_dir={run}"], cache)
+        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+        last = [line for line in lines if "eval/return" in line][-1]
+    score = last["eval/return"]
+    return {"reached": score >= THRESHOLDS[env], "step": last["step"], "return": score, **cost}
+
+
+def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:
+    cpuinfo = Path("/proc/cpuinfo")
+    models = cpuinfo.read_text().split("model name\t: ")[1:] if cpuinfo.exists() else []
+    results = {
+        "processor": models[0].partition("\n")[0] if models else platform.processor(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "jax": metadata.version("jax"),
+        **facts,
+        "runs": runs,
+    }
+    (ROOT / "benchmarks/results" / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")

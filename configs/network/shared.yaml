@@ -1,0 +1,2 @@
+# One torso feeds both heads.
+shared: true

@@ -1,0 +1,9 @@
+# Applied before a system's own presets. The format is described in docs/settings.md.
+
+- envs: [brax/*]
+  settings:
+    env: {kwargs: {backend: spring}}  # About 15 times as fast as Brax's default.
+
+- envs: [brax/swimmer]
+  settings:
+    env: {kwargs: {backend: generalized}}  # The only one of Brax's own that it supports.

@@ -1,0 +1,72 @@
+"""gymnax: classic control, MinAtar, bsuite and a few others."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from stoix_like.core.environment import Box, Discrete, EnvSpec, Outcome
+from stoix_like.core.errors import UsageError
+from stoix_like.core.names import find_task
+from stoix_like.core.records import Key, Tree
+
+from .arguments import parameter_names, refuse_unknown
+from .deferred import deferred_imports
+
+with deferred_imports("seaborn", "matplotlib.pyplot"):  # Nine tenths of gymnax's import time.
+    import gymnax
+    from gymnax.environments import spaces
+
+
+class GymnaxEnvironment:
+    def __init__(self, name: str, env: Any, params: Any) -> None:
+        self._env, self._params = env, params
+        space = env.observation_space(params)
+        self._categories = space.n if isinstance(space, spaces.Discrete) else None
+        # Traced, since some tasks declare another shape than the one they return.
+        first = jax.eval_shape(self.reset, np.zeros(2, np.uint32))[1].observation
+        actions = _actions(name, env.action_space(params))
+        self.spec = EnvSpec("gymnax", name, first.shape, actions, int(params.max_steps_in_episode))
+
+    def reset(self, key: Key) -> tuple[Tree, Outcome]:
+        obs, state = self._env.reset_env(key, self._params)
+        return state, Outcome(self._view(obs))
+
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
+        # Not `step`, which also pays for a reset every time.
+        obs, state, reward, terminated, _ = self._env.step_env(key, state, action, self._params)
+        truncated = self._env.is_truncated(state, self._params)
+        return state, Outcome(self._view(obs), reward, terminated, truncated)
+
+    def _view(self, obs: Tree) -> Array:
+        if self._categories is not None:
+            return jax.nn.one_hot(obs, self._categories)
+        if jax.tree.structure(obs) != jax.tree.structure(0):
+            raise UsageError("the observation must be one array, not a structure of several.")
+        return jnp.asarray(obs)
+
+
+def make(name: str, kwargs: Mapping[str, Any]) -> GymnaxEnvironment:
+    """`kwargs` go to the constructor, or else replace fields of the task's `EnvParams`."""
+    name = find_task("gymnax", name, gymnax.registered_envs)
+    env, params = gymnax.make(name)
+    of_constructor = parameter_names(type(env))
+    refuse_unknown(kwargs, of_constructor + [field.name for field in dataclasses.fields(params)])
+    if arguments := {key: value for key, value in kwargs.items() if key in of_constructor}:
+        env, params = gymnax.make(name, **arguments)
+    changes = {key: value for key, value in kwargs.items() if key not in of_constructor}
+    return GymnaxEnvironment(name, env, params.replace(**changes))
+
+
+def _actions(name: str, space: Any) -> Discrete | Box:
+    if isinstance(space, spaces.Discrete):
+        return Discrete(int(space.n))
+    if isinstance(space, spaces.Box):
+        bounds = [np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high)]
+        if np.isfinite(bounds).all():
+            return Box(*bounds)
+    raise UsageError(f"{name} takes {space}, but actions must be Discrete or a finite Box.")

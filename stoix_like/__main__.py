@@ -1,0 +1,3 @@
+from stoix_like.cli.tools import main
+
+main()

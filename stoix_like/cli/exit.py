@@ -1,0 +1,40 @@
+"""Turns the way that a command ends into a message and an exit status."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from stoix_like.core.errors import RunError, UsageError
+from stoix_like.experiment.interrupts import Interrupted, Interrupts, background_work_remains
+
+FAILED, MISUSED, SIGNALLED = 1, 2, 128
+
+
+def status_of(command: Callable[[], object]) -> int:
+    try:
+        with Interrupts().handled():
+            command()
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return MISUSED if isinstance(error, UsageError) else FAILED
+    except Interrupted as stop:
+        return SIGNALLED + stop.number
+    except BrokenPipeError:  # As in `--help | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return SIGNALLED + signal.SIGPIPE
+    except Exception:
+        traceback.print_exc()
+        return FAILED
+    return 0
+
+
+def run_and_exit(command: Callable[[], object]) -> NoReturn:
+    status = status_of(command)
+    if background_work_remains():  # Python can crash if it shuts down around a running compiler.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

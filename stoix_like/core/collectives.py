@@ -1,0 +1,19 @@
+"""How the learners, one on each device, talk to each other."""
+
+from typing import TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+AXIS = "data"
+
+
+def device_mean(tree: T) -> T:
+    """The mean over the devices, on every device."""
+    return jax.lax.pmean(tree, AXIS)
+
+
+def device_share(size: int) -> int:
+    """This device's part of a global size."""
+    return size // jax.lax.axis_size(AXIS)

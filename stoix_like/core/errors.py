@@ -1,0 +1,29 @@
+"""The ways a command can end badly."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+MAX_LISTED = 40
+
+
+class UsageError(ValueError):
+    """The user's mistake. The message is all they see, so it names the cause and the cure."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message gives in full."""
+
+
+def unknown(
+    what: str, name: str, choices: Iterable[str], nearest: Sequence[str] = ()
+) -> UsageError:
+    """An error for a name that is not among `choices`. It offers the nearest, or else all."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.6)
+    if offers := nearest or [by_lower[match] for match in close]:
+        advice = f"Did you mean {' or '.join(map(repr, offers))}?"
+    elif len(by_lower) > MAX_LISTED:
+        advice = "See --help."
+    else:
+        advice = f"Choose from: {', '.join(by_lower.values()) or 'none'}."
+    return UsageError(f"unknown {what} '{name}'. {advice}")

@@ -1,0 +1,99 @@
+"""What an algorithm must provide, and the settings that all algorithms share."""
+
+import copy
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Literal, Self, TypeVar
+
+from jax import Array
+
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.core.settings import setting
+from stoix_like.core.simulator import World
+
+
+@dataclass(frozen=True)
+class SystemConfig:
+    """Fields declared as `float` are traced: changing one needs no new compilation."""
+
+    name: str = setting("", "The system. Set by the command.")
+    gamma: float = setting(0.99, "Discount per step.", least=0, most=1)
+    learning_rate: float = setting(1e-3, "AdamW step size of the network.", least=0)
+    anneal: bool = setting(False, "Lower the learning rate linearly to 0 over `anneal_steps`.")
+    weight_decay: float = setting(0.0, "AdamW weight decay of the network.", least=0)
+    max_grad_norm: float = setting(1.0, "The network's gradient is clipped to this norm.", above=0)
+    rollout_length: int = setting(8, "Steps per environment between learning phases.", least=1)
+    normalise_observations: bool = setting(True, "Standardise observations by running statistics.")
+    normalise_values: bool = setting(True, "Standardise the critic's targets (PopArt).")
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    name: str = setting("shared", "A named set of the settings below: `network=NAME`.")
+    shared: bool = setting(True, "One torso for both heads, or one for each.")
+    torso: tuple[int, ...] = setting((64, 64), "Widths of the torso's layers.", least=1)
+    action_head: tuple[int, ...] = setting((), "Hidden widths of the policy head.", least=1)
+    critic_head: tuple[int, ...] = setting((64, 64), "Hidden widths of the critic head.", least=1)
+    activation: Literal["relu", "silu", "elu", "gelu", "tanh"] = setting("relu", "Nonlinearity.")
+    layer_norm: bool = setting(False, "LayerNorm before every activation.")
+    initial_scale: float = setting(0.7, "Starting deviation of a Gaussian policy.", above=0)
+    min_scale: float = setting(0.1, "Added to that deviation, so exploration never ends.", above=0)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Why a system is asked to act."""
+
+    training: bool = False
+    greedy: bool = False
+
+
+C = TypeVar("C", bound=SystemConfig)
+
+
+class System(ABC, Generic[C]):
+    """An algorithm as pure functions. The runtime adds the environment and device axes."""
+
+    Config: ClassVar[type[SystemConfig]]
+
+    def __init__(self, config: C, network: NetworkConfig, spec: EnvSpec, num_envs: int) -> None:
+        """Raises `UsageError` for settings that do not go together. Makes no arrays."""
+        self.config, self.spec, self.num_envs = config, spec, num_envs
+
+    @abstractmethod
+    def init(self, key: Key) -> Agent:
+        """The agent before any experience, with a buffer for all `num_envs` environments."""
+
+    @abstractmethod
+    def act(
+        self, params: Tree, obs: Observation, key: Key, mode: Mode, world: World
+    ) -> tuple[Array, Tree]:
+        """For one environment: an action (an index, or a vector in [-1, 1]) and what to record."""
+
+    def remember(self, agent: Agent, rollout: Rollout) -> Agent:
+        """Takes in this device's share of a rollout. Runs before `learn`, and during warm-up."""
+        return agent
+
+    @abstractmethod
+    def learn(
+        self, agent: Agent, rollout: Rollout, key: Key, progress: Array
+    ) -> tuple[Agent, Metrics]:
+        """One learning phase on one device, which must leave `params` the same on all of them.
+
+        `key` differs between devices. `progress` runs from 0 to 1 over the annealing schedule.
+        A metric is a scalar, or a vector with an entry for each gradient step.
+        """
+
+    @property
+    def warmup_rollouts(self) -> int:
+        """How many rollouts are only remembered, before the first that is learnt from."""
+        return 0
+
+    def with_floats(self, floats: Mapping[str, Array]) -> Self:
+        """This system with its float settings replaced by traced values."""
+        system = copy.copy(self)
+        system.config = dataclasses.replace(self.config, **floats)  # type: ignore[arg-type]
+        return system

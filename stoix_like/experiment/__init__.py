@@ -1,0 +1,1 @@
+"""Everything on the host around a runtime: configuration, the outer loop and the run directory."""

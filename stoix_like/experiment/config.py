@@ -1,0 +1,87 @@
+"""The settings of a run, apart from those of its system and its network."""
+
+from dataclasses import dataclass
+from dataclasses import field as dataclass_field
+from typing import Any, Generic, Literal, TypeVar
+
+from stoix_like.core.settings import setting
+from stoix_like.core.system import NetworkConfig, SystemConfig
+
+MAX_STEPS = 10**15
+MAX_SEED = 2**32 - 1
+MAX_EPISODES = 100_000
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    name: str = setting("", "The task, typed as `env=SUITE/NAME`.")
+    kwargs: dict[str, Any] = dataclass_field(
+        default_factory=dict, metadata={"help": "For the suite's constructor: `env.kwargs.X=`."}
+    )
+    precision: Literal["highest", "high", "default"] = setting(
+        "highest",
+        "Of the simulator's matrix products. Lower ones can ruin physics on a GPU or TPU.",
+    )
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every_steps: int = setting(
+        10_000, "Steps between evaluations; 0 for only the last.", least=0, most=MAX_STEPS
+    )
+    episodes: int = setting(32, "Episodes in an evaluation.", least=1, most=MAX_EPISODES)
+    greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
+    max_steps: int | None = setting(
+        None, "Cap on an episode's length. Default: the time limit, or else 10,000.", least=1
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int = setting(
+        0, "Steps between saves; 0 for no such saves.", least=0, most=MAX_STEPS
+    )
+    every_seconds: float = setting(120.0, "Seconds between saves; 0 for no such saves.", least=0)
+    keep_last: int = setting(2, "How many of the newest checkpoints are kept.", least=1)
+    keep_best: int = setting(1, "How many with the best evaluation returns are kept.", least=0)
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every_steps: int = setting(
+        0, "Steps between training lines, besides one at each evaluation.", least=0, most=MAX_STEPS
+    )
+    tensorboard: bool = setting(False, "Also write metrics to `tensorboard/` in the run directory.")
+    wandb: bool = setting(False, "Also send metrics to Weights & Biases.")
+    wandb_project: str = setting("stoix-like", "The Weights & Biases project.")
+
+
+C = TypeVar("C", bound=SystemConfig)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Generic[C]):
+    seed: int = setting(0, "Decides everything that is random.", least=0, most=MAX_SEED)
+    total_steps: int = setting(
+        200_000, "Environment steps, over all devices.", least=1, most=MAX_STEPS
+    )
+    num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
+    preset: Literal["cpu", "accelerator"] | None = setting(
+        None, "Which sizes to start from. Default: by the back end."
+    )
+    run_dir: str | None = setting(
+        None, "Where the run lives, and resumes from. Default: a new folder under `runs/`."
+    )
+    stop_at_return: float | None = setting(None, "Stop at the first evaluation that reaches this.")
+    anneal_steps: int | None = setting(
+        None,
+        "Length of annealing. Default: `total_steps` at first launch.",
+        least=1,
+        most=MAX_STEPS,
+    )
+    env: EnvConfig = EnvConfig()
+    system: C
+    network: NetworkConfig = NetworkConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()

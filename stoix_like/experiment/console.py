@@ -1,0 +1,74 @@
+"""What a person sees of a run: a live bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Mapping
+
+import rich.console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+QUIET_SECONDS = 30  # Without a terminal, the longest wait for a line.
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min {whole:02} s" if minutes else f"{whole} s"
+
+
+def score(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+class Console:
+    def __init__(self) -> None:
+        self._rich = rich.console.Console(markup=False, highlight=False, emoji=False)
+        self._bar: Progress | None = None
+        self._last_line = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self._rich.print(text, soft_wrap=True)
+        self._last_line = time.monotonic()
+
+    def table(self, heading: str, rows: Mapping[str, str]) -> None:
+        self.say("\n".join([heading, *(f"  {name:<11} {text}" for name, text in rows.items())]))
+
+    @contextlib.contextmanager
+    def live(self) -> Iterator[None]:
+        """On a terminal, shows the bar for the length of this block."""
+        if not sys.stdout.isatty():
+            yield
+            return
+        text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+        self._bar = Progress(
+            BarColumn(None), text, console=self._rich, transient=True, refresh_per_second=5
+        )
+        try:
+            with self._bar:
+                self._task = self._bar.add_task("", total=None)
+                yield
+        finally:
+            self._bar = None
+
+    def waiting(self, text: str) -> None:
+        if self._bar:
+            self._bar.update(self._task, description=text)
+        else:
+            self.say(text)
+
+    def progress(
+        self, step: int, total: int, rate: float, value: float | None, evaluated: bool
+    ) -> None:
+        """`value` is the latest evaluation's return, which is new if `evaluated`."""
+        left = duration(max(total - step, 0) / rate)
+        done = f"{step:>{len(f'{total:,}')},}/{total:,}"
+        text = f"{done}  {rate:,.0f} steps/s  return {score(value)}  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, total=total, description=text)
+        elif evaluated or time.monotonic() - self._last_line > QUIET_SECONDS:
+            self.say(f"step {text}")

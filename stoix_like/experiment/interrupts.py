@@ -1,0 +1,84 @@
+"""SIGTERM and Ctrl-C: at once where there is nothing to lose, and otherwise at the next pause."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_THREAD_NAME = "stoix-like background"
+
+
+class Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._deferred = False
+
+    @contextlib.contextmanager
+    def handled(self) -> Iterator["Interrupts"]:
+        """Signals raise `Interrupted` in this block. Only the main thread can receive them."""
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """In this block a signal is only noted, for `check` and `wait` to raise."""
+        before, self._deferred = self._deferred, True
+        try:
+            yield
+        finally:
+            self._deferred = before
+
+    def check(self) -> None:
+        if self._received is not None:
+            raise Interrupted(self._received)
+
+    def wait(self, future: "Future[T]") -> T:
+        """The result of `future`, unless a signal comes first."""
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(0.05):
+            self.check()
+        return future.result()
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self._received = number
+        if not self._deferred:
+            self.check()
+
+
+def in_background(function: Callable[[], T]) -> "Future[T]":
+    """Python handles no signal while its main thread is inside XLA, so long calls go elsewhere.
+
+    Unlike an executor's, this thread does not hold up the process's exit.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    return future
+
+
+def background_work_remains() -> bool:
+    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())

@@ -1,0 +1,41 @@
+"""The shipped YAML: tuned settings for each system and task, and the named networks."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from importlib import resources
+from typing import Any
+
+import yaml
+
+from stoix_like.core.errors import unknown
+from stoix_like.core.names import short_name
+
+Layer = Mapping[str, Any]
+
+
+def tuned_layers(system: str, env: str, preset: str) -> Iterator[Layer]:
+    """The presets that apply, from the most general. A later one overrides an earlier one."""
+    suite, _, name = env.partition("/")
+    task = f"{suite.lower()}/{short_name(name)}"
+    files = _files("presets")
+    for entries in (files[owner] for owner in ("every_system", system) if owner in files):
+        for entry in yaml.safe_load(entries.read_text()):
+            if any(fnmatchcase(task, pattern) for pattern in entry["envs"]):
+                yield entry.get("settings", {})
+                yield entry.get(preset, {})
+
+
+def network_layer(name: str) -> Layer:
+    files = _files("network")
+    if name.lower() not in files:
+        raise unknown("network", name, files)
+    return {"network": {**yaml.safe_load(files[name.lower()].read_text()), "name": name.lower()}}
+
+
+def network_names() -> list[str]:
+    return sorted(_files("network"))
+
+
+def _files(folder: str) -> dict[str, Any]:
+    files = (resources.files("stoix_like.configs") / folder).iterdir()
+    return {file.name.removesuffix(".yaml"): file for file in files}

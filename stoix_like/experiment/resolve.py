@@ -1,0 +1,134 @@
+"""From what the user typed to the whole configuration of a run.
+
+Later sources win: the dataclasses' defaults, the presets (or, on a resume, the run's own
+config.yaml), the named network, and what was typed.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from stoix_like.core.errors import UsageError, unknown
+from stoix_like.core.names import names_task
+from stoix_like.core.settings import parse, walk
+from stoix_like.core.system import System
+from stoix_like.experiment import catalogue, presets
+from stoix_like.experiment.config import RunConfig
+from stoix_like.experiment.presets import Layer
+
+# These change neither the learner state nor the experiment, so a resume may change them.
+ADJUSTABLE = ("total_steps", "run_dir", "stop_at_return", "eval.", "checkpoint.", "log.")
+
+
+def parse_run(system: type[System], *layers: Layer) -> RunConfig:
+    """The defaults overridden by `layers`, checked."""
+    values = _merged(*map(_long_form, layers))
+    of_system = values.get("system", {})
+    name = system.Config.name
+    if (typed := str(of_system.get("name", name))) != name:
+        if typed not in catalogue.SYSTEMS:
+            raise unknown("system", typed, catalogue.SYSTEMS)
+        raise UsageError(f"this command runs {name}. For {typed}: python -m systems.{typed}")
+    _refuse_unknown_keys(values, RunConfig(system=system.Config()))
+    return parse(RunConfig, {**values, "system": parse(system.Config, of_system, "system.")})
+
+
+def resolve(system: type[System], typed: Layer, saved: Layer | None = None) -> RunConfig:
+    """The configuration of a new run, or of the one whose config.yaml holds `saved`."""
+    typed = _long_form(typed)
+    _refuse_unknown_keys(typed, RunConfig(system=system.Config()))
+    choices = {key: typed[key] for key in ("env", "network", "preset") if key in typed}
+    chosen = parse_run(system, choices)
+    named = (
+        [presets.network_layer(chosen.network.name)] if "name" in typed.get("network", {}) else []
+    )
+    if saved is not None:
+        # A run that stopped at its return must be able to go on when the key is left out.
+        config = parse_run(system, saved, {"stop_at_return": None}, *named, typed)
+        return _resumed(config, parse_run(system, saved))
+    catalogue.check_suite(chosen.env.name)
+    preset = chosen.preset or ("cpu" if jax.default_backend() == "cpu" else "accelerator")
+    tuned = presets.tuned_layers(system.Config.name, chosen.env.name, preset)
+    config = parse_run(system, *tuned, *named, typed, {"preset": preset})
+    return dataclasses.replace(config, anneal_steps=config.anneal_steps or config.total_steps)
+
+
+def fit_devices(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig, list[str]]:
+    """Rounds sizes up so that they divide among the devices, unless they are set in `fixed`."""
+    fixed_keys = {key for layer in fixed for key in _keys(layer)}
+    notices = []
+    for key, size, declared in list(walk(config)):
+        if not declared.get("split") or size % devices == 0:
+            continue
+        fitting = size + -size % devices
+        if key in fixed_keys:
+            raise UsageError(
+                f"{key}={size} does not divide over {devices} devices. The next that does is"
+                f" {key}={fitting}."
+            )
+        notices.append(f"{key} is rounded up from {size} to {fitting} to fit {devices} devices.")
+        config = replaced(config, key, fitting)
+    return config, notices
+
+
+def replaced(config: Any, key: str, value: Any) -> Any:
+    """`config` with one setting, named by its dotted key, changed."""
+    name, _, rest = key.partition(".")
+    value = replaced(getattr(config, name), rest, value) if rest else value
+    return dataclasses.replace(config, **{name: value})
+
+
+def same_task(typed: str, env_id: str) -> bool:
+    (suite, _, name), (id_suite, _, id_name) = typed.partition("/"), env_id.partition("/")
+    return suite.lower() == id_suite and names_task(name, id_name)
+
+
+def _resumed(config: RunConfig, saved: RunConfig) -> RunConfig:
+    if same_task(config.env.name, saved.env.name):
+        config = replaced(config, "env.name", saved.env.name)
+    changes = [
+        f"{key}={new} (it has {old})"
+        for (key, new, _), (_, old, _) in zip(walk(config), walk(saved), strict=True)
+        if new != old and not key.startswith(ADJUSTABLE)
+    ]
+    if changes:
+        raise UsageError(
+            f"the run in {config.run_dir} cannot resume with {', '.join(changes)}."
+            " Leave that out, or choose another run_dir."
+        )
+    return config
+
+
+def _refuse_unknown_keys(values: Layer, defaults: RunConfig) -> None:
+    """Offers the nearest key in any group: `gamma` is not at the top, but `system.gamma` exists."""
+    known = [key for key, _, _ in walk(defaults)]
+    groups = {key.partition(".")[0] for key in known}
+    for key in _keys(values):
+        if key not in known and key not in groups and not key.startswith("env.kwargs."):
+            elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+            raise unknown("key", key, [*known, "env", "network"], nearest=elsewhere)
+
+
+def _long_form(layer: Layer) -> Layer:
+    """`env: X` is short for `env: {name: X}`, and likewise for the network and the system."""
+    short = [k for k in ("env", "network", "system") if not isinstance(layer.get(k, {}), Mapping)]
+    return {**layer, **{key: {"name": layer[key]} for key in short}}
+
+
+def _merged(*layers: Layer) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+            result[key] = _merged(result[key], value) if both else value
+    return result
+
+
+def _keys(layer: Layer, prefix: str = "") -> Iterator[str]:
+    for key, value in layer.items():
+        if isinstance(value, Mapping) and value:
+            yield from _keys(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"

@@ -1,0 +1,78 @@
+"""Optional copies of the metrics, for TensorBoard and for Weights & Biases."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+from typing import Protocol
+
+from stoix_like.core.errors import UsageError
+from stoix_like.experiment.config import LogConfig, RunConfig
+from stoix_like.experiment.metrics import Line
+
+
+class Sink(Protocol):
+    def write(self, line: Line) -> None: ...
+
+    def close(self, succeeded: bool) -> None: ...
+
+
+def require_extras(config: LogConfig) -> None:
+    for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+        # A folder of that name in the working directory is found too, but has no origin.
+        spec = importlib.util.find_spec(module) if getattr(config, extra) else None
+        if getattr(config, extra) and not (spec and spec.origin):
+            raise UsageError(
+                f'log.{extra}=true needs {module}. In the checkout, run: pip install ".[{extra}]"'
+            )
+
+
+def open_sinks(config: RunConfig, folder: Path, run_id: str, step: int) -> list[Sink]:
+    sinks: list[Sink] = [TensorBoard(folder, step)] if config.log.tensorboard else []
+    return sinks + ([WeightsAndBiases(config, folder, run_id)] if config.log.wandb else [])
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        # The purge hides what a crashed run wrote after the checkpoint that it resumes from.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=5)
+
+    def write(self, line: Line) -> None:
+        for name, value in _scalars(line).items():
+            self._writer.add_scalar(name, value, line["step"])
+
+    def close(self, succeeded: bool) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """Its files hold absolute paths, so they go to its own folder and not to the run directory."""
+
+    def __init__(self, config: RunConfig, folder: Path, run_id: str) -> None:
+        import wandb
+
+        try:
+            self._run = wandb.init(
+                project=config.log.wandb_project,
+                name=folder.name,
+                id=run_id,
+                resume="allow",
+                settings=wandb.Settings(silent=True, console="off"),
+            )
+        except wandb.Error as error:
+            raise UsageError(
+                f"log.wandb=true: {error} To log without an account, set WANDB_MODE=offline."
+            ) from error
+        self._run.config.update(dataclasses.asdict(config), allow_val_change=True)
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, line: Line) -> None:
+        self._run.log({"step": line["step"], **_scalars(line)})
+
+    def close(self, succeeded: bool) -> None:
+        self._run.finish(exit_code=0 if succeeded else 1)
+
+
+def _scalars(line: Line) -> dict[str, float]:
+    return {name: value for name, value in line.items() if "/" in name and value is not None}

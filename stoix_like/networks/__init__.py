@@ -1,0 +1,1 @@
+"""The actor-critic network, its policy distributions and its running statistics."""

@@ -1,0 +1,145 @@
+"""Policy distributions. They hide the action type, so that a loss is written once.
+
+Several actions for one state are stacked on a leading axis.
+"""
+
+import math
+from typing import NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stoix_like.core.records import Key
+
+ILLEGAL_LOGIT = -1e9  # Finite, so that differences of log-probabilities are never NaN.
+
+
+class Categorical(NamedTuple):
+    log_probs: Array  # [..., A]
+    legal: Array  # [..., A] bool
+
+    @classmethod
+    def from_logits(cls, logits: Array, mask: Array) -> Self:
+        """A state with no legal action is treated as if all were legal."""
+        legal = mask | ~mask.any(-1, keepdims=True)
+        return cls(jax.nn.log_softmax(jnp.where(legal, logits, ILLEGAL_LOGIT)), legal)
+
+    def sample(self, key: Key) -> Array:
+        return jax.random.categorical(key, self.log_probs)
+
+    def mode(self) -> Array:
+        return self.log_probs.argmax(-1)
+
+    def squash(self, action: Array) -> Array:
+        """The action as the environment and the critic take it."""
+        return action
+
+    def log_prob(self, action: Array) -> Array:
+        chosen = action[..., None] == jnp.arange(self.legal.shape[-1])
+        return jnp.where(chosen, self.log_probs, 0).sum(-1)
+
+    def entropy(self) -> Array:
+        return -self._expect(self.log_probs)
+
+    def smoothed(self, fraction: Array | float) -> "Categorical":
+        """A mixture with `fraction` of the uniform distribution over the legal actions."""
+        uniform = fraction / self.legal.sum(-1, keepdims=True)
+        mixed = jnp.logaddexp(self.log_probs + jnp.log1p(-fraction), jnp.log(uniform))
+        return Categorical(jnp.where(self.legal, mixed, ILLEGAL_LOGIT), self.legal)
+
+    def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
+        """Every action, and its log prior mass (-inf if illegal): expectations are exact."""
+        log_prior = jnp.moveaxis(jnp.where(self.legal, self.log_probs, -jnp.inf), -1, 0)
+        return jax.lax.broadcasted_iota(jnp.int32, log_prior.shape, 0), log_prior
+
+    def smoothed_candidates(
+        self, key: Key, count: int, fraction: Array | float
+    ) -> tuple[Array, Array]:
+        """The E-step's prior: an action that the policy has given up on can still come back."""
+        return self.smoothed(fraction).candidates(key, count)
+
+    def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        """The likelihood that the M-step maximises. There is nothing to decouple here."""
+        return self.log_prob(action)
+
+    def kl_from(self, old: Self) -> dict[str, Array]:
+        """KL(old || self) as one constraint, [..., 1]."""
+        return {"policy": old._expect(old.log_probs - self.log_probs)[..., None]}
+
+    def _expect(self, values: Array) -> Array:
+        return jnp.where(self.legal, jnp.exp(self.log_probs) * values, 0).sum(-1)
+
+
+class SquashedGaussian(NamedTuple):
+    """A diagonal Gaussian over u, played as tanh(u).
+
+    The Jacobian of tanh has no parameters and cancels from every KL, ratio and gradient. So u is
+    what is stored and scored, and nothing is infinite at the bounds.
+    """
+
+    mean: Array  # [..., D]
+    scale: Array  # [..., D]
+
+    def sample(self, key: Key) -> Array:
+        return self.mean + self.scale * jax.random.normal(key, self.mean.shape)
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def squash(self, action: Array) -> Array:
+        """The action as the environment and the critic take it."""
+        return jnp.tanh(action)
+
+    def log_prob(self, action: Array) -> Array:
+        z = (action - self.mean) / self.scale
+        return (-0.5 * z**2 - jnp.log(self.scale) - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Array:
+        """Of u, before the squashing."""
+        return (jnp.log(self.scale) + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+
+    def smoothed(self, fraction: Array | float) -> "SquashedGaussian":
+        """Unchanged: the head's floor under the scale already keeps every action possible."""
+        return self
+
+    def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
+        """`count` samples, and their equal log prior masses.
+
+        They come in mirrored pairs, scaled to have exactly the policy's mean and variance. So
+        where the critic has no preference, the M-step finds no gradient instead of noise.
+        """
+        half = jax.random.normal(key, (count // 2, *self.mean.shape))
+        noise = jnp.concatenate([half, -half, jnp.zeros((count % 2, *self.mean.shape))])
+        noise *= jax.lax.rsqrt((noise**2).mean(0) + 1e-12)
+        return self.mean + self.scale * noise, jnp.full(noise.shape[:-1], -math.log(count))
+
+    def smoothed_candidates(
+        self, key: Key, count: int, fraction: Array | float
+    ) -> tuple[Array, Array]:
+        """The E-step's prior, policy^(1 - fraction) * uniform^fraction, by importance weights.
+
+        Where tanh saturates the critic is flat, and only this pulls the mean back.
+        """
+        actions, _ = self.candidates(key, count)
+        log_uniform = -2 * jnp.logaddexp(actions, -actions).sum(-1)  # As a density over u.
+        return actions, jax.nn.log_softmax(fraction * (log_uniform - self.log_prob(actions)), 0)
+
+    def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        """Fits the mean under the old scale, and the scale around the old mean.
+
+        The scale can then grow along a slope, where a joint fit would shrink it.
+        """
+        by_mean, by_scale = old._replace(mean=self.mean), old._replace(scale=self.scale)
+        return by_mean.log_prob(action) + by_scale.log_prob(action)
+
+    def kl_from(self, old: Self) -> dict[str, Array]:
+        """KL(old || self) when only the mean moves and when only the scale does, each [..., D]."""
+        ratio = old.scale / self.scale
+        return {
+            "mean": 0.5 * ((self.mean - old.mean) / old.scale) ** 2,
+            "scale": 0.5 * (ratio**2 - 1) - jnp.log(ratio),
+        }
+
+
+Policy: TypeAlias = Categorical | SquashedGaussian

@@ -1,0 +1,85 @@
+"""Torsos and heads. The last dense layer of a head is always its `Dense_0`."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from stoix_like.core.system import NetworkConfig
+from stoix_like.networks.distributions import Categorical, SquashedGaussian
+
+_HIDDEN_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
+
+
+def _output(features: int) -> nn.Dense:
+    """Starts at zero: the first policy has no preference, and the first values have no units."""
+    return nn.Dense(features, kernel_init=nn.initializers.zeros)
+
+
+def _activate(x: Array, config: NetworkConfig) -> Array:
+    return getattr(nn, config.activation)(nn.LayerNorm()(x) if config.layer_norm else x)
+
+
+class MLP(nn.Module):
+    config: NetworkConfig
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for width in self.widths:
+            x = _activate(nn.Dense(width, kernel_init=_HIDDEN_INIT)(x), self.config)
+        return x
+
+
+class CategoricalHead(nn.Module):
+    config: NetworkConfig
+    size: int
+
+    @nn.compact
+    def __call__(self, features: Array, mask: Array) -> Categorical:
+        hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
+        return Categorical.from_logits(_output(self.size)(hidden), mask)
+
+
+class GaussianHead(nn.Module):
+    config: NetworkConfig
+    size: int
+
+    @nn.compact
+    def __call__(self, features: Array, mask: None) -> SquashedGaussian:
+        hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
+        mean, spread = jnp.split(_output(2 * self.size)(hidden), 2, axis=-1)
+        scale = self.config.initial_scale / math.log(2) * nn.softplus(spread)
+        return SquashedGaussian(mean, scale + self.config.min_scale)
+
+
+class DiscreteQHead(nn.Module):
+    """One pass scores every action, and those asked about are picked out."""
+
+    config: NetworkConfig
+    size: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, features: Array, action: Array) -> Array:
+        hidden = MLP(self.config, self.config.critic_head, name="hidden")(features)
+        every = _output(self.size * self.outputs)(hidden)
+        every = every.reshape(*hidden.shape[:-1], self.size, self.outputs)
+        chosen = action[..., None] == jnp.arange(self.size)
+        return jnp.where(chosen[..., None], every, 0).sum(-2)
+
+
+class ContinuousQHead(nn.Module):
+    """The state's part of the first layer is computed once, however many actions are scored."""
+
+    config: NetworkConfig
+    outputs: int
+
+    @nn.compact
+    def __call__(self, features: Array, action: Array) -> Array:
+        first, *rest = self.config.critic_head
+        by_state = nn.Dense(first, kernel_init=_HIDDEN_INIT, name="state")(features)
+        by_action = nn.Dense(first, False, kernel_init=_HIDDEN_INIT, name="action")(action)
+        hidden = _activate(by_state + by_action, self.config)
+        return _output(self.outputs)(MLP(self.config, tuple(rest), name="hidden")(hidden))

@@ -1,0 +1,1 @@
+"""The mathematics that systems are assembled from. Nothing here knows a system."""

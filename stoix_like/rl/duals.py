@@ -1,0 +1,84 @@
+"""The two KL-constrained steps of the MPO family, and the dual variables that enforce them.
+
+Abdolmaleki et al. 2018, "Maximum a Posteriori Policy Optimisation" and "Relative Entropy
+Regularized Policy Iteration".
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from stoix_like.core.records import Metrics
+
+RAW_FLOOR = -18.0
+
+
+class Duals(NamedTuple):
+    """Despite the customary names these are not logarithms: a dual is softplus(raw) + 1e-8."""
+
+    log_temperature: Array  # [1]
+    log_alpha: Array  # [constraints]: a categorical's one KL, or a Gaussian's means, then scales
+
+    @classmethod
+    def initial(cls, temperature: Array | float, alpha: Array | float, constraints: int) -> Self:
+        def raw(value: Array | float) -> Array:
+            return value + jnp.log(-jnp.expm1(-value))
+
+        return cls(
+            jnp.full(1, raw(temperature), jnp.float32),
+            jnp.full(constraints, raw(alpha), jnp.float32),
+        )
+
+    @property
+    def temperature(self) -> Array:
+        return jax.nn.softplus(self.log_temperature[0]) + 1e-8
+
+    @property
+    def alpha(self) -> Array:
+        return jax.nn.softplus(self.log_alpha) + 1e-8
+
+    def floored(self) -> "Duals":
+        """Below the floor the gradient of softplus is too small to come back by."""
+        return Duals(*(jnp.maximum(raw, RAW_FLOOR) for raw in self))
+
+
+def e_step(
+    scores: Array, log_prior: Array, temperature: Array, epsilon: Array | float
+) -> tuple[Array, Array, Metrics]:
+    """Tilts the prior towards high scores. Candidates are on the first axis of both.
+
+    Returns the weights, which carry no gradient, and the temperature's loss, whose slope is
+    `epsilon` less the KL of the weights from the prior. A prior of -inf excludes a candidate.
+    """
+    scores, log_prior, eta = stop_gradient((scores, log_prior, temperature))
+    possible = log_prior > -jnp.inf
+    best = jnp.where(possible, scores, -jnp.inf).max(0)
+    tilt = jnp.where(possible, scores - best, 0) / eta
+    log_total = jax.nn.logsumexp(log_prior + tilt, axis=0)
+    weights = jnp.exp(log_prior + tilt - log_total)
+    kl = (weights * (tilt - log_total)).sum(0).mean()
+    # The dual and its exact slope: differentiating through 1 / eta would square an eta of 1e-8.
+    loss = eta * epsilon + (best + eta * log_total).mean() + (temperature - eta) * (epsilon - kl)
+    return weights, loss, {"kl/e_step": kl, "kl/e_step_budget": epsilon, "dual/temperature": eta}
+
+
+def trust_region(
+    kls: Mapping[str, Array], alpha: Array, budgets: Mapping[str, Array | float]
+) -> tuple[Array, Array, Metrics]:
+    """The penalty that holds the policy to its KL budgets, and the loss that tunes its weights.
+
+    Each of `kls` is [*states, constraints], and `alpha` has their constraints one after another.
+    """
+    means = {name: kl.reshape(-1, kl.shape[-1]).mean(0) for name, kl in kls.items()}
+    kl = jnp.concatenate(list(means.values()))
+    budget = jnp.concatenate([jnp.full_like(mean, budgets[name]) for name, mean in means.items()])
+    metrics: dict[str, Array | float] = {}
+    for (name, mean), part in zip(means.items(), jnp.split(alpha, len(means)), strict=True):
+        metrics[f"kl/{name}"], metrics[f"kl/{name}_budget"] = mean.mean(), budgets[name]
+        metrics[f"dual/alpha_{name}"] = part.mean()
+    penalty = (stop_gradient(alpha) * kl).sum()
+    return penalty, (alpha * (budget - stop_gradient(kl))).sum(), metrics

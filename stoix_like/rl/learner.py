@@ -1,0 +1,124 @@
+"""An agent's parameters, and the steps that change them."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from stoix_like.core.collectives import device_mean
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.records import Metrics, Observation, Tree
+from stoix_like.core.system import SystemConfig
+from stoix_like.networks.statistics import Moments
+from stoix_like.rl.critics import Critic, Units, in_new_units
+from stoix_like.rl.duals import Duals
+
+MAX_DUAL_GRAD_NORM = 1.0
+
+
+class Params(NamedTuple):
+    ac_params: Tree
+    target_ac_params: Tree
+    dual_params: Duals
+    observation_stats: Moments | None
+    value_stats: Moments | None
+
+    @classmethod
+    def initial(cls, weights: Tree, duals: Duals, config: SystemConfig, spec: EnvSpec) -> Self:
+        observations = Moments.initial(spec.observation_shape)
+        return cls(
+            ac_params=weights,
+            target_ac_params=weights,
+            dual_params=duals,
+            observation_stats=observations if config.normalise_observations else None,
+            value_stats=Moments.initial() if config.normalise_values else None,
+        )
+
+    @property
+    def units(self) -> Units:
+        return Units.of(self.value_stats)
+
+    def with_observations(self, obs: Observation) -> "Params":
+        """Brings the observation statistics up to date."""
+        if self.observation_stats is None:
+            return self
+        return self._replace(observation_stats=self.observation_stats.updated(obs.agent_view))
+
+    def with_returns(self, returns: Array, critic: Critic, rate: Array | float) -> "Params":
+        """Brings the critic's units up to date, keeping its values and its target's unchanged."""
+        if self.value_stats is None:
+            return self
+        stats = self.value_stats.updated(returns, rate)
+        new = Units.of(stats)
+        # An untrained critic has no values to keep, and is better off starting at the mean.
+        old = Units(*jnp.where(self.value_stats.count == 0, jnp.stack(new), jnp.stack(self.units)))
+        return self._replace(
+            ac_params=in_new_units(self.ac_params, critic, old, new),
+            target_ac_params=in_new_units(self.target_ac_params, critic, old, new),
+            value_stats=stats,
+        )
+
+    def with_target_moved(self, fraction: Array | float) -> "Params":
+        """Moves the target towards the online network: by 1 it is a copy, by 0 it stays."""
+        target = optax.incremental_update(self.ac_params, self.target_ac_params, fraction)
+        return self._replace(target_ac_params=target)
+
+
+class OptStates(NamedTuple):
+    ac_opt_state: optax.OptState
+    dual_opt_state: optax.OptState
+
+    @property
+    def gradient_steps(self) -> Array:
+        return optax.tree.get(self.ac_opt_state, "count")
+
+
+Loss = Callable[[Tree, Duals], tuple[Array, Metrics]]
+
+
+def gradients(loss: Loss, params: Params) -> tuple[tuple[Tree, Duals], Metrics]:
+    """The gradient of the mean of the devices' losses, for the network and for the duals.
+
+    The runtime turns off shard_map's `check_vma`. With it on, `grad` would already have summed
+    over the devices, and this mean would leave a gradient that is too large by their number.
+    """
+    grads, metrics = jax.grad(loss, (0, 1), has_aux=True)(params.ac_params, params.dual_params)
+    return device_mean(grads), metrics
+
+
+class Optimiser:
+    """Clipped AdamW for the network and clipped Adam for the duals, each with its own state.
+
+    It is built while tracing, so rates may be traced, and annealing needs no state of its own.
+    """
+
+    def __init__(
+        self, config: SystemConfig, dual_learning_rate: float, progress: Array | float = 0.0
+    ) -> None:
+        rate = config.learning_rate * (1 - progress if config.anneal else 1)
+        self._network = optax.chain(
+            optax.clip_by_global_norm(config.max_grad_norm),
+            optax.adamw(rate, weight_decay=config.weight_decay),
+        )
+        self._duals = optax.chain(
+            optax.clip_by_global_norm(MAX_DUAL_GRAD_NORM), optax.adam(dual_learning_rate)
+        )
+
+    def init(self, params: Params) -> OptStates:
+        return OptStates(self._network.init(params.ac_params), self._duals.init(params.dual_params))
+
+    def step(
+        self, loss: Loss, params: Params, states: OptStates
+    ) -> tuple[Params, OptStates, Metrics]:
+        (grads, dual_grads), metrics = gradients(loss, params)
+        change, state = self._network.update(grads, states.ac_opt_state, params.ac_params)
+        dual_change, dual_state = self._duals.update(dual_grads, states.dual_opt_state)
+        params = params._replace(
+            ac_params=optax.apply_updates(params.ac_params, change),
+            dual_params=optax.apply_updates(params.dual_params, dual_change).floored(),
+        )
+        metrics = {**metrics, "train/grad_norm": optax.tree.norm(grads)}
+        return params, OptStates(state, dual_state), metrics

@@ -1,0 +1,56 @@
+"""Replay: a Flashbax ring of steps for each environment, read as windows."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flashbax.buffers import trajectory_buffer
+
+from stoix_like.core.collectives import device_share
+from stoix_like.core.errors import UsageError
+from stoix_like.core.records import Key, Tree
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Sizes are global. A device adds to, and samples from, the rings of its own environments."""
+
+    size: int
+    num_envs: int
+    rollout_length: int
+    window_length: int
+
+    def __post_init__(self) -> None:
+        needed = max(self.rollout_length, self.window_length) * self.num_envs
+        if self.size < needed:
+            raise UsageError(
+                f"system.buffer_size={self.size} is too small: it must hold a rollout and a window"
+                f" for each of num_envs={self.num_envs} environments, which is {needed} steps."
+            )
+
+    def init(self, step: Tree) -> Tree:
+        """Empty rings for steps like `step`."""
+        state = trajectory_buffer.init(step, self.num_envs, math.ceil(self.size / self.num_envs))
+        # Flashbax starts with a weakly typed index, and with memory that JAX need not clear.
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state)
+
+    def add(self, state: Tree, steps: Tree) -> Tree:
+        """`steps` is [time, environments]."""
+        return trajectory_buffer.add(state, _swap_axes(steps))
+
+    def sample(self, state: Tree, key: Key, count: int) -> Tree:
+        """This device's share of `count` windows, as [time, windows]."""
+        sample = trajectory_buffer.sample(
+            state, key, device_share(count), self.window_length, period=1
+        )
+        return _swap_axes(sample.experience)
+
+    def rollouts_to_fill(self, steps: int) -> int:
+        """How many rollouts it takes to add `steps` steps, and at least one whole window."""
+        per_env = max(steps / self.num_envs, self.window_length)
+        return math.ceil(per_env / self.rollout_length)
+
+
+def _swap_axes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

@@ -1,0 +1,82 @@
+"""A batch of environments that start new episodes by themselves and keep their scores."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stoix_like.core.records import EpisodeMetrics, Key, Observation, TimeStep, Tree
+from stoix_like.core.simulator import Simulator
+
+
+class EpisodeState(NamedTuple):
+    """Every leaf starts with [environments]."""
+
+    env_state: dict[str, Tree]  # The simulator's state, and under "key" the source of its noise.
+    key: Key  # The source of the episodes' starts.
+    running_count_episode_return: Array
+    running_count_episode_length: Array
+    episode_return: Array  # Of the latest finished episode.
+    episode_length: Array
+
+    @property
+    def simulator_state(self) -> dict[str, Tree]:
+        return {name: value for name, value in self.env_state.items() if name != "key"}
+
+
+class Extras(NamedTuple):
+    """Where an episode has ended, a time step's observation already belongs to the next one."""
+
+    episode_metrics: EpisodeMetrics
+    next_obs: Observation  # The true successor.
+
+
+def start(simulator: Simulator, key: Key, num_envs: int) -> tuple[EpisodeState, TimeStep]:
+    first_keys, reset_keys, step_keys = jax.random.split(key, (3, num_envs))
+    state, timestep = jax.vmap(simulator.reset)(first_keys)
+    score, length = jnp.zeros(num_envs), jnp.zeros(num_envs, jnp.int32)
+    extras = Extras(EpisodeMetrics(score, length, timestep.last), timestep.observation)
+    episodes = EpisodeState({**state, "key": step_keys}, reset_keys, score, length, score, length)
+    return episodes, timestep._replace(extras=extras)
+
+
+def step(
+    simulator: Simulator, episodes: EpisodeState, action: Array
+) -> tuple[EpisodeState, TimeStep]:
+    step_keys, noise = _split_each(episodes.env_state["key"])
+    state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
+    ended = timestep.last
+
+    def restart_ended(carry: Tree) -> Tree:
+        reset_keys, noise = _split_each(episodes.key)
+        fresh, first = jax.vmap(simulator.reset)(noise)
+        return select(ended, (fresh, first.observation, reset_keys), carry)
+
+    # Every start is new, but most steps end no episode and skip the cost of a reset.
+    carry = (state, timestep.observation, episodes.key)
+    state, obs, reset_keys = jax.lax.cond(ended.any(), restart_ended, lambda same: same, carry)
+
+    score = episodes.running_count_episode_return + timestep.reward
+    length = episodes.running_count_episode_length + 1
+    episodes = EpisodeState(
+        env_state={**state, "key": step_keys},
+        key=reset_keys,
+        running_count_episode_return=jnp.where(ended, 0, score),
+        running_count_episode_length=jnp.where(ended, 0, length),
+        episode_return=jnp.where(ended, score, episodes.episode_return),
+        episode_length=jnp.where(ended, length, episodes.episode_length),
+    )
+    metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, ended)
+    extras = Extras(metrics, next_obs=timestep.observation)
+    return episodes, timestep._replace(observation=obs, extras=extras)
+
+
+def select(mask: Array, chosen: Tree, other: Tree) -> Tree:
+    """`jnp.where` along the first axis of every leaf."""
+    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(mask, a, b), chosen, other)
+
+
+def _split_each(keys: Key) -> tuple[Key, Key]:
+    pairs = jax.vmap(jax.random.split)(keys)
+    return pairs[:, 0], pairs[:, 1]

@@ -1,0 +1,47 @@
+"""What an iteration tells the host: one row of numbers."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stoix_like.core.records import Metrics, Rollout
+
+# Means over a rollout's steps. The episode columns count as 0 on steps that end no episode.
+ROLLOUT_COLUMNS = ("observation", "reward", "episodes", "episode_return", "episode_length")
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["names"])
+@dataclass(frozen=True)
+class Report:
+    names: tuple[str, ...]
+    values: Array  # [..., names]
+
+
+def of_rollout(rollout: Rollout) -> Report:
+    ended = rollout.info.is_terminal_step
+    columns = (
+        rollout.obs.agent_view.mean() + rollout.next_obs.agent_view.mean(),  # To notice a NaN by.
+        rollout.reward,
+        ended,
+        jnp.where(ended, rollout.info.episode_return, 0),
+        jnp.where(ended, rollout.info.episode_length, 0),
+    )
+    return Report(ROLLOUT_COLUMNS, jnp.stack([column.mean() for column in columns]))
+
+
+def of_learning(metrics: Metrics) -> Report:
+    """The mean over the gradient steps, or else the first step that is not finite.
+
+    One step later everything is NaN, and the cause can no longer be told from its effects.
+    """
+    columns = [jnp.atleast_1d(value).astype(jnp.float32) for value in metrics.values()]
+    steps = jnp.stack(jnp.broadcast_arrays(*columns), -1)
+    bad = ~jnp.isfinite(steps).all(-1)
+    return Report(tuple(metrics), jnp.where(bad.any(), steps[bad.argmax()], steps.mean(0)))
+
+
+def joined(first: Report, second: Report) -> Report:
+    return Report(first.names + second.names, jnp.concatenate([first.values, second.values]))

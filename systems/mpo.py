@@ -1,0 +1,250 @@
+"""Maximum a Posteriori Policy Optimisation, for discrete and continuous actions.
+
+Abdolmaleki et al. 2018, with the decoupled Gaussian of "Relative Entropy Regularized Policy
+Iteration". With `system.critic=categorical` it is DMPO. Each gradient step on replayed windows
+  1. fits the critic to a return bootstrapped from the target network,
+  2. weights the target policy's actions by their value, within a KL budget (the E-step),
+  3. fits the policy to those weights, within a second KL budget (the M-step).
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import stoix_like
+from stoix_like.core.environment import Discrete, EnvSpec
+from stoix_like.core.errors import UsageError
+from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.core.settings import setting
+from stoix_like.core.simulator import World, blank_observation
+from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+from stoix_like.networks.actor_critic import ActorCritic
+from stoix_like.networks.distributions import Policy
+from stoix_like.networks.statistics import normalised
+from stoix_like.rl import returns
+from stoix_like.rl.critics import CategoricalCritic, Critic, ScalarCritic, Target
+from stoix_like.rl.duals import Duals, e_step, trust_region
+from stoix_like.rl.learner import Optimiser, OptStates, Params
+from stoix_like.rl.replay import Replay
+
+
+@dataclass(frozen=True)
+class MPOConfig(SystemConfig):
+    name: str = setting("mpo", "The system. Set by the command.")
+
+    buffer_size: int = setting(100_000, "Steps kept in replay.", least=1, split=True)
+    warmup_steps: int = setting(512, "Steps collected before learning starts.", least=0)
+    updates: int = setting(32, "Gradient steps after each rollout.", least=1)
+    batch_size: int = setting(128, "Windows per gradient step.", least=1, split=True)
+    sequence_length: int = setting(1, "Steps of each window that are trained on.", least=1)
+
+    returns: Literal["n_step", "retrace"] = setting("n_step", "The critic's target.")
+    n_step: int = setting(5, "Rewards in a target. Retrace has at least these.", least=1, most=100)
+    retrace_lambda: float = setting(0.95, "Decay of Retrace's trace.", least=0, most=1)
+    critic: Literal["scalar", "categorical", "hl_gauss", "two_hot"] = setting(
+        "scalar", "One number, or a distribution over atoms. `categorical` is DMPO."
+    )
+    num_atoms: int = setting(51, "Atoms of a distributional critic.", least=2)
+    support: tuple[float, ...] = setting(
+        (-5.0, 5.0), "First and last atom: in deviations if `normalise_values`, else in returns."
+    )
+    critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
+    value_rate: float = setting(3e-3, "How fast value statistics forget.", above=0, most=1)
+    tau: float = setting(0.05, "How far the target moves when it is updated.", above=0, most=1)
+    target_period: int = setting(1, "Gradient steps between target updates.", least=1)
+
+    num_samples: int = setting(8, "Continuous actions scored per state in the E-step.", least=2)
+    value_samples: int = setting(2, "Continuous actions averaged in a bootstrap value.", least=1)
+    exploration: float = setting(
+        0.05, "How far the E-step's prior is moved towards uniform.", least=0, most=1
+    )
+    epsilon: float = setting(0.1, "KL budget of the E-step.", above=0)
+    epsilon_policy: float = setting(0.01, "KL budget of a categorical policy's M-step.", above=0)
+    epsilon_mean: float = setting(0.02, "KL budget of a Gaussian policy's mean.", above=0)
+    epsilon_scale: float = setting(1e-3, "KL budget of a Gaussian policy's scale.", above=0)
+    per_dimension: bool = setting(True, "Give each action dimension the whole of those budgets.")
+    initial_temperature: float = setting(0.3, "The temperature at the start.", above=0)
+    initial_alpha: float = setting(1.0, "Each alpha at the start.", above=0)
+    dual_learning_rate: float = setting(0.03, "Adam step size of the duals.", least=0)
+
+    def __post_init__(self) -> None:
+        if self.critic == "categorical" and self.returns == "retrace":
+            raise UsageError(
+                "system.critic=categorical needs system.returns=n_step."
+                " With Retrace, use system.critic=hl_gauss or two_hot."
+            )
+        if len(self.support) != 2 or self.support[0] >= self.support[1]:
+            raise UsageError(f"system.support must be [LOW,HIGH], not {list(self.support)}.")
+
+
+class Step(NamedTuple):
+    """A step in replay."""
+
+    obs: Observation
+    action: Array  # [] index, or [D] before squashing
+    log_prob: Array  # [] under the policy that acted
+    reward: Array  # []
+    done: Array  # [] terminated
+    truncated: Array  # []
+    next_obs: Observation  # before any reset
+
+
+class MPO(System[MPOConfig]):
+    Config = MPOConfig
+
+    def __init__(self, config: MPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int):
+        super().__init__(config, network, spec, num_envs)
+        self.critic: Critic = ScalarCritic()
+        if config.critic != "scalar":
+            self.critic = CategoricalCritic(config.num_atoms, config.support, config.critic)
+        self.network = ActorCritic(network, spec, self.critic.outputs)
+        window_length = config.sequence_length + config.n_step - 1
+        self.replay = Replay(config.buffer_size, num_envs, config.rollout_length, window_length)
+
+    @property
+    def warmup_rollouts(self) -> int:
+        return self.replay.rollouts_to_fill(self.config.warmup_steps) - 1
+
+    def init(self, key: Key) -> Agent:
+        config, actions = self.config, self.spec.actions
+        if isinstance(actions, Discrete):
+            action, constraints = jnp.int32(0), 1
+        else:
+            action = jnp.zeros(actions.size)
+            constraints = 2 * (actions.size if config.per_dimension else 1)
+        duals = Duals.initial(config.initial_temperature, config.initial_alpha, constraints)
+        params = Params.initial(self.network.initial_weights(key), duals, config, self.spec)
+        obs, number, flag = blank_observation(self.spec), jnp.float32(0), jnp.bool(False)
+        buffer = self.replay.init(Step(obs, action, number, number, flag, flag, obs))
+        return Agent(params, Optimiser(config, config.dual_learning_rate).init(params), buffer)
+
+    def act(
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
+    ) -> tuple[Array, Tree]:
+        policy, _ = self.forward(params, params.ac_params, obs)
+        if mode.training:
+            policy = policy.smoothed(self.config.exploration)
+        action = policy.mode() if mode.greedy else policy.sample(key)
+        return policy.squash(action), (action, policy.log_prob(action))
+
+    def remember(self, agent: Agent, rollout: Rollout) -> Agent:
+        obs, (action, log_prob), reward, terminated, truncated, next_obs, _ = rollout
+        steps = Step(obs, action, log_prob, reward, terminated, truncated, next_obs)
+        return agent._replace(
+            params=agent.params.with_observations(obs),
+            buffer_state=self.replay.add(agent.buffer_state, steps),
+        )
+
+    def learn(
+        self, agent: Agent, rollout: Rollout, key: Key, progress: Array
+    ) -> tuple[Agent, Metrics]:
+        optimiser = Optimiser(self.config, self.config.dual_learning_rate, progress)
+        update = functools.partial(self.update, optimiser, agent.buffer_state)
+        keys = jax.random.split(key, (self.config.updates, 3))
+        (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), keys)
+        return agent._replace(params=params, opt_states=states), metrics
+
+    def update(
+        self, optimiser: Optimiser, buffer: Tree, state: tuple[Params, OptStates], keys: Key
+    ) -> tuple[tuple[Params, OptStates], Metrics]:
+        """One gradient step."""
+        config, (params, opt_states) = self.config, state
+        window = self.replay.sample(buffer, keys[0], config.batch_size)
+        estimate = self.retrace_target if config.returns == "retrace" else self.n_step_target
+        target = estimate(params, window, keys[1])
+        params = params.with_returns(target.mean(), self.critic, config.value_rate)
+        loss = functools.partial(self.loss, params, self.trained(window), target, keys[2])
+        params, opt_states, metrics = optimiser.step(loss, params, opt_states)
+        due = opt_states.gradient_steps % config.target_period == 0
+        return (params.with_target_moved(config.tau * due), opt_states), metrics
+
+    def loss(
+        self, params: Params, batch: Step, target: Target, key: Key, weights: Tree, duals: Duals
+    ) -> tuple[Array, Metrics]:
+        """The whole loss, as a function of the online `weights` and `duals` alone."""
+        config = self.config
+        params, target = jax.lax.stop_gradient((params, target))
+        policy, q = self.forward(params, weights, batch.obs)
+        old_policy, old_q = self.forward(params, params.target_ac_params, batch.obs)
+
+        standard = target._replace(atoms=params.units.to_standard(target.atoms))
+        critic_loss = self.critic.loss(q(batch.action), standard).mean()
+
+        actions, log_prior = old_policy.smoothed_candidates(
+            key, config.num_samples, config.exploration
+        )
+        scores = self.critic.mean(old_q(actions))
+        tilted, temperature_loss, e_metrics = e_step(
+            scores, log_prior, duals.temperature, config.epsilon
+        )
+
+        policy_loss = -(tilted * policy.decoupled_log_prob(actions, old_policy)).sum(0).mean()
+        kls = policy.kl_from(old_policy)
+        if not config.per_dimension:
+            kls = {name: kl.sum(-1, keepdims=True) for name, kl in kls.items()}
+        budgets = {
+            "policy": config.epsilon_policy,
+            "mean": config.epsilon_mean,
+            "scale": config.epsilon_scale,
+        }
+        kl_penalty, alpha_loss, m_metrics = trust_region(kls, duals.alpha, budgets)
+
+        network_loss = config.critic_weight * critic_loss + policy_loss + kl_penalty
+        return network_loss + temperature_loss + alpha_loss, {
+            "critic/target": target.mean().mean(),
+            "loss/critic": critic_loss,
+            "loss/policy": policy_loss,
+            "loss/temperature": temperature_loss,
+            "loss/alpha": alpha_loss,
+            "policy/entropy": policy.entropy().mean(),
+            **e_metrics,
+            **m_metrics,
+        }
+
+    def n_step_target(self, params: Params, window: Step, key: Key) -> Target:
+        ends = (window.done, window.truncated)
+        sums = returns.n_step(window.reward, *ends, self.config.gamma, self.config.n_step)
+        reward, discount, last = self.trained(sums)
+        final_obs = jax.tree.map(lambda x: x[last, jnp.arange(last.shape[1])], window.next_obs)
+        future = self.bootstrap(params, final_obs, key)
+        return future._replace(atoms=reward[..., None] + discount[..., None] * future.atoms)
+
+    def retrace_target(self, params: Params, window: Step, key: Key) -> Target:
+        """Munos et al. 2016, "Safe and Efficient Off-Policy Reinforcement Learning"."""
+        policy, q = self.forward(params, params.target_ac_params, window.obs)
+        log_ratio = policy.log_prob(window.action) - window.log_prob
+        target = returns.traced_returns(
+            window.reward,
+            window.done,
+            window.truncated,
+            self.config.gamma,
+            next_value=self.bootstrap(params, window.next_obs, key).mean(),
+            trace=self.config.retrace_lambda * jnp.exp(jnp.minimum(log_ratio, 0)),
+            baseline=params.units.to_value(self.critic.mean(q(window.action))),
+        )
+        return Target.certain(self.trained(target))
+
+    def bootstrap(self, params: Params, obs: Observation, key: Key) -> Target:
+        """The return from `obs` according to the target policy and the target critic."""
+        policy, q = self.forward(params, params.target_ac_params, obs)
+        actions, log_prior = policy.candidates(key, self.config.value_samples)
+        future = self.critic.mixture(q(actions), jnp.exp(log_prior))
+        return future._replace(atoms=params.units.to_value(future.atoms))
+
+    def forward(
+        self, params: Params, weights: Tree, obs: Observation
+    ) -> tuple[Policy, Callable[[Array], Array]]:
+        return self.network.bind(weights)(normalised(obs, params.observation_stats))
+
+    def trained(self, window: Tree) -> Tree:
+        """The steps of a window that are trained on. The rest only lengthen their returns."""
+        return jax.tree.map(lambda x: x[: self.config.sequence_length], window)
+
+
+if __name__ == "__main__":
+    stoix_like.main(MPO)

@@ -1,0 +1,21 @@
+"""Tests run on four CPU devices, and share one compilation cache with their subprocesses."""
+
+import os
+import tempfile
+
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder.
+    _cache = tempfile.TemporaryDirectory(prefix="stoix-like-tests-")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,166 @@
+"""Small agents and runs for the tests to share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from stoix_like.cli import tools, train
+from stoix_like.cli.exit import status_of
+from stoix_like.core.settings import parse
+from stoix_like.core.simulator import Simulator, blank_observation
+from stoix_like.core.system import NetworkConfig
+from stoix_like.experiment import catalogue
+from stoix_like.experiment.config import EnvConfig
+from stoix_like.runtime import placement
+from stoix_like.runtime.anakin import MAX_ITERATIONS, Anakin
+from systems.mpo import MPO, MPOConfig
+
+ROOT = Path(__file__).parents[1]
+KEY = np.array([0, 7], np.uint32)
+
+# One shape for every command-line test, so that they share its compiled programs.
+TINY = [
+    "env=gymnax/cartpole",
+    "num_envs=4",
+    "network.torso=[8]",
+    "network.critic_head=[]",
+    "system.updates=2",
+    "system.batch_size=8",
+    "system.buffer_size=200",
+    "system.warmup_steps=64",
+    "system.anneal=true",
+    "eval.episodes=5",
+    "eval.every_steps=128",
+    "total_steps=320",
+]
+
+
+def mesh(devices=1):
+    return placement.make_mesh(jax.devices()[:devices])
+
+
+def on_devices(function, devices=1, inputs=placement.SHARED):
+    """`function` as a learner on each device runs it. The result is the first device's."""
+    return jax.jit(placement.on_each_device(function, mesh(devices), inputs, placement.SHARED))
+
+
+def simulator(name, **kwargs):
+    return catalogue.make_simulator(EnvConfig(name, kwargs))
+
+
+def small_mpo(spec, num_envs=4, network=(), **settings):
+    defaults = {"buffer_size": 2000, "warmup_steps": 64, "batch_size": 64, "updates": 8}
+    widths = {"torso": [32], "critic_head": [32], **dict(network)}
+    return MPO(parse(MPOConfig, defaults | settings), parse(NetworkConfig, widths), spec, num_envs)
+
+
+@dataclass
+class Trainer:
+    """A system on the runtime, without a run directory."""
+
+    system: MPO
+    simulator: Simulator
+    devices: int = 1
+
+    @functools.cached_property
+    def runtime(self):
+        return Anakin(self.system, self.simulator, mesh(self.devices), anneal_steps=10_000)
+
+    @functools.cached_property
+    def programs(self):
+        return self.runtime.lower_init().compile(), self.runtime.lower_advance().compile()
+
+    def run(self, iterations, seed=0, chunk=MAX_ITERATIONS, **floats):
+        """The final state, and the last call's report. `floats` replace traced settings."""
+        runtime, (init, advance) = self.runtime, self.programs
+        original = runtime.controls
+        changed = {name: np.float32(value) for name, value in floats.items()}
+        runtime.controls = original._replace(floats={**original.floats, **changed})
+        state, rows = runtime.init(init, seed), None
+        for first in range(0, iterations, chunk):
+            state, rows = runtime.advance(advance, state, first, min(chunk, iterations - first))
+        runtime.controls = original
+        return state, rows
+
+
+def observation(spec, view):
+    return blank_observation(spec)._replace(agent_view=np.array([view], np.float32))
+
+
+def assert_same_bits(first, second):
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    for (path, a), b in zip(jax.tree.leaves_with_path(first), jax.tree.leaves(second), strict=True):
+        np.testing.assert_array_equal(a, b, jax.tree_util.keystr(path), strict=True)
+
+
+def mpo_command(*words):
+    """The exit status of `python -m systems.mpo`, run in this process."""
+    return status_of(lambda: train.run(MPO, words))
+
+
+def tool_command(*words):
+    return status_of(lambda: tools.run([str(word) for word in words]))
+
+
+def launch(*words, env=(), **options):
+    """`python WORDS` in a process of its own."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **dict(env)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *words], env=environment, **pipes | options)
+
+
+def finish(process, timeout=240):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return process.returncode, out, err
+
+
+def wait_for(condition, process, timeout=240):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            raise AssertionError(f"it never happened: {process.communicate()}")
+        time.sleep(0.01)
+
+
+def lines(run):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    texts = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(text, parse_constant=refuse) for text in texts]
+
+
+def untimed_lines(run):
+    timings = ("wall_s", "train/steps_per_s")
+    return [{k: v for k, v in line.items() if k not in timings} for line in lines(run)]
+
+
+def info(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def steps_saved(run):
+    names = [path.name for path in Path(run).glob("checkpoints/*")]
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def saved_state(run, step=None):
+    """Read by plain Orbax, with no code of ours."""
+    folder = Path(run, "checkpoints", str(step or steps_saved(run)[-1]), "state").absolute()
+    with ocp.PyTreeCheckpointer() as reader:
+        tree = reader.metadata(folder).item_metadata.tree
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+        return reader.restore(folder, restore_args=as_numpy)["learner_state"]

@@ -1,0 +1,112 @@
+"""MPO learns the known values of the probe tasks."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.support import Trainer, observation, simulator, small_mpo
+
+BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
+ITERATIONS = 250
+
+
+@functools.cache
+def trainer(task, continuous=False, env=(), network=(), **settings):
+    sim = simulator(f"probe/{task}", continuous=continuous, **dict(env))
+    defaults = {"gamma": 0.9, "learning_rate": 3e-3, "anneal": True, "n_step": 3, "tau": 0.1}
+    return Trainer(small_mpo(sim.spec, network=network, **defaults | settings), sim)
+
+
+def beliefs(trainer, params, view):
+    """Q for choices 0 and 1, and the greedy choice."""
+    system = trainer.system
+    policy, q = system.forward(params, params.ac_params, observation(system.spec, view))
+    continuous = policy.mode().ndim == 1
+    choices = jnp.array([[-1.2], [1.2]]) if continuous else jnp.arange(2)
+    greedy = int(policy.mode()[0] >= 0) if continuous else int(policy.mode())
+    return params.units.to_value(system.critic.mean(q(choices))), greedy
+
+
+def assert_takes_the_detour(trainer, reward_scale=1.0, second_view=1.0, first_view=0.0):
+    params = trainer.run(ITERATIONS)[0].params
+    (first, choice), (second, next_choice) = (
+        beliefs(trainer, params, view) for view in (first_view, second_view)
+    )
+    assert (choice, next_choice) == (0, 0)
+    assert_allclose(np.array([first[0], second[0]]) / reward_scale, [1.8, 2], atol=0.12)
+    assert_allclose(first[1] / reward_scale, 1, atol=0.2)
+
+
+@BOTH
+def test_truncation_is_bootstrapped(continuous):
+    forever = trainer("forever", continuous)
+    params = forever.run(ITERATIONS)[0].params
+    values = [beliefs(forever, params, view)[0] for view in (0.0, 1.0)]
+    assert_allclose(values, [[9, 9], [10, 10]], atol=0.05)
+
+
+@BOTH
+def test_the_best_policy_and_its_values_are_found(continuous):
+    assert_takes_the_detour(trainer("detour", continuous))
+
+
+@pytest.mark.parametrize(
+    ("continuous", "settings"),
+    [
+        (True, {"critic": "categorical", "network": (("shared", False), ("layer_norm", True))}),
+        (False, {"critic": "hl_gauss", "returns": "retrace", "sequence_length": 2}),
+        (False, {"critic": "two_hot", "normalise_values": False, "support": (-1, 3)}),
+        pytest.param(False, {"critic": "categorical"}, marks=pytest.mark.slow),
+        pytest.param(True, {"returns": "retrace", "per_dimension": False}, marks=pytest.mark.slow),
+        pytest.param(True, {"normalise_observations": False}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_every_option_learns(continuous, settings):
+    assert_takes_the_detour(trainer("detour", continuous, **settings))
+
+
+@pytest.mark.parametrize(
+    ("continuous", "reward_scale", "scale", "shift"),
+    [(False, 1e4, 1e-3, 0.0), (True, 1e-4, 10.0, 1e3)],
+)
+def test_units_do_not_matter(continuous, reward_scale, scale, shift):
+    env = (
+        ("reward_scale", reward_scale),
+        ("observation_scale", scale),
+        ("observation_shift", shift),
+    )
+    assert_takes_the_detour(trainer("detour", continuous, env), reward_scale, shift + scale, shift)
+
+
+def test_retrace_learns_the_target_policys_values_from_another_policys_data():
+    """The target policy is held uniform, while the data take choice 0 nine times in ten."""
+    uniform = trainer("detour", returns="retrace", retrace_lambda=1.0, exploration=0.0)
+    system = uniform.system
+
+    def act(params, obs, key, mode, world):
+        action = jax.random.bernoulli(key, 0.1).astype(jnp.int32)
+        return action, (action, jnp.log(jnp.array([0.9, 0.1]))[action])
+
+    def critic_only(params, batch, target, key, weights, duals, loss=system.loss):
+        metrics = loss(params, batch, target, key, weights, duals)[1]
+        return metrics["loss/critic"], metrics
+
+    system.act, system.loss = act, critic_only
+    params = uniform.run(ITERATIONS)[0].params
+    values = [beliefs(uniform, params, view)[0] for view in (0.0, 1.0)]
+    assert_allclose(values, [[0.9, 1], [2, 0]], atol=0.05)
+
+
+def test_an_illegal_action_is_never_played():
+    masked = trainer("masked")
+    for exploration in (1.0, 0.05):
+        state, rows = masked.run(60, exploration=exploration)
+        steps = state.buffer_state.experience
+        assert set(np.unique(steps.reward)) == {0, 1}
+        assert all(np.isfinite(values).all() for values in rows.values())
+    assert rows["reward"][-10:].mean() > 0.9

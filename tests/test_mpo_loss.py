@@ -1,0 +1,234 @@
+"""MPO's loss and targets on fixed batches: their values, and where their gradients go."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import rlax
+from numpy.testing import assert_allclose
+
+from stoix_like.core.records import Observation
+from stoix_like.core.system import Mode
+from stoix_like.networks.distributions import Categorical
+from stoix_like.rl.critics import Target
+from stoix_like.rl.duals import Duals
+from stoix_like.rl.learner import Optimiser, gradients
+from stoix_like.runtime.placement import SHARED, SPLIT
+from systems.mpo import Step
+from tests.support import KEY, assert_same_bits, on_devices, simulator, small_mpo
+
+BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
+
+
+@functools.cache
+def case(continuous, **settings):
+    """A system, with random parameters and eight steps. Action 0 is illegal in all of them."""
+    spec = simulator("gymnax/reacher" if continuous else "gymnax/acrobot").spec
+    system, random = small_mpo(spec, **settings), np.random.default_rng(0)
+
+    def noise(*shape):
+        return random.normal(size=shape).astype(np.float32)
+
+    shapes = jax.eval_shape(system.init, KEY).params
+    params = jax.tree.map(lambda x: 0.3 * noise(*x.shape), shapes)
+    params = params._replace(observation_stats=None, value_stats=None)
+    mask = None if continuous else np.tile([False, True, True], (8, 1))
+    obs = Observation(noise(8, *spec.observation_shape), mask, np.zeros(8, np.int32))
+    action = noise(8, 2) if continuous else random.integers(1, 3, 8)
+    batch = Step(obs, action, noise(8), noise(8), np.zeros(8, bool), np.zeros(8, bool), obs)
+    return system, params, batch, Target.certain(noise(8))
+
+
+def loss_of(system, params, batch, target):
+    return system.loss(params, batch, target, KEY, params.ac_params, params.dual_params)
+
+
+def with_output(weights, head, change):
+    """`weights`, with `change` applied to the last layer of one head."""
+    weights = jax.tree.map(np.array, weights)
+    change(weights["params"][head]["Dense_0"])
+    return weights
+
+
+def is_zero(tree):
+    return not any(np.any(leaf) for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("per_dimension", [True, False])
+def test_the_whole_policy_loss_agrees_with_rlax(per_dimension):
+    system, params, batch, target = case(
+        True, per_dimension=per_dimension, critic_weight=0.0, exploration=0.0
+    )
+    config, duals = system.config, params.dual_params
+
+    def by_rlax(weights, duals):
+        policy, _ = system.forward(params, weights, batch.obs)
+        old, old_q = system.forward(params, params.target_ac_params, batch.obs)
+        actions, _ = old.candidates(KEY, config.num_samples)
+        log_density = jax.scipy.stats.norm.logpdf
+        log_probs = log_density(actions, policy.mean, old.scale)
+        log_probs += log_density(actions, old.mean, policy.scale)
+        kls = [
+            (policy.mean - old.mean) ** 2 / (2 * old.scale**2),
+            jnp.log(policy.scale / old.scale) + old.scale**2 / (2 * policy.scale**2) - 0.5,
+        ]
+        budgets = (config.epsilon_mean, config.epsilon_scale)
+        constraints = [
+            (
+                kl if per_dimension else kl.sum(-1),
+                rlax.LagrangePenalty(alpha, budget, per_dimension),
+            )
+            for kl, alpha, budget in zip(kls, jnp.split(duals.alpha, 2), budgets, strict=True)
+        ]
+        temperature = rlax.LagrangePenalty(duals.temperature, config.epsilon)
+        scores = old_q(actions)[..., 0]
+        return rlax.mpo_loss(log_probs.sum(-1), scores, temperature, constraints, lambda x: x)[
+            0
+        ].mean()
+
+    def ours(weights, duals):
+        return system.loss(params, batch, target, KEY, weights, duals)[0]
+
+    got, expected = (
+        jax.jit(jax.value_and_grad(loss, (0, 1)))(params.ac_params, duals)
+        for loss in (ours, by_rlax)
+    )
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-4, atol=1e-4), got, expected)
+
+
+@BOTH
+def test_each_loss_reaches_only_its_own_parameters(continuous):
+    system, params, batch, target = case(continuous, critic_weight=0.0)
+
+    def parts(params, target):
+        total, metrics = loss_of(system, params, batch, target)
+        dual_losses = metrics["loss/temperature"] + metrics["loss/alpha"]
+        return {
+            "duals": dual_losses,
+            "policy": total - dual_losses,
+            "critic": metrics["loss/critic"],
+        }
+
+    grads = jax.jit(jax.jacrev(parts, (0, 1)))(params, target)
+    for of_params, of_target in grads.values():
+        assert is_zero((of_params.target_ac_params, of_target))
+    duals, policy, critic = (grads[name][0] for name in ("duals", "policy", "critic"))
+    assert is_zero(duals.ac_params)
+    assert all(np.all(leaf) for leaf in duals.dual_params)
+    assert is_zero((policy.dual_params, policy.ac_params["params"]["critic_head"]))
+    assert not is_zero(policy.ac_params["params"]["shared_torso"])
+    assert is_zero((critic.dual_params, critic.ac_params["params"]["action_head"]))
+    assert not is_zero(critic.ac_params["params"]["shared_torso"])
+
+
+def test_an_illegal_action_changes_no_loss_gradient_or_bootstrap():
+    system, params, batch, target = case(False)
+
+    @jax.jit
+    def everything(params):
+        loss = functools.partial(loss_of, system, batch=batch, target=target)
+        return jax.value_and_grad(loss, has_aux=True)(params), system.bootstrap(
+            params, batch.obs, KEY
+        )
+
+    def with_action(action, value):
+        def spoil(weights):
+            for head in ("action_head", "critic_head"):
+                weights = with_output(weights, head, lambda layer: layer["bias"].put(action, value))
+            return weights
+
+        return params._replace(
+            ac_params=spoil(params.ac_params), target_ac_params=spoil(params.target_ac_params)
+        )
+
+    reference = everything(params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(reference))
+    for value in (1e30, -1e30):
+        assert_same_bits(everything(with_action(0, value)), reference)
+    assert everything(with_action(1, 3.0))[0][0][0] != reference[0][0][0]
+
+
+def test_a_state_with_no_legal_action_is_treated_as_all_legal():
+    policy = Categorical.from_logits(jnp.log(jnp.array([0.25, 0.75])), jnp.zeros(2, bool))
+    assert_allclose(jnp.exp(policy.candidates(KEY, 1)[1]), [0.25, 0.75], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(20.0, 0.0), (0.0, 10.0)])
+def test_extreme_gaussians_stay_in_bounds_and_finite(mean, spread):
+    system, params, batch, target = case(True)
+    bias = [mean, -mean, spread, spread]
+    weights = with_output(params.ac_params, "action_head", lambda x: x["bias"].put(range(4), bias))
+    params = params._replace(ac_params=weights, target_ac_params=weights)
+
+    loss = jax.value_and_grad(lambda params: loss_of(system, params, batch, target), has_aux=True)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.jit(loss)(params)))
+    played, (stored, log_prob) = system.act(params, batch.obs, KEY, Mode(training=True), None)
+    assert np.abs(stored).max() > 5
+    assert np.abs(played).max() <= 1
+    assert np.isfinite(log_prob).all()
+    _, q = system.forward(params, weights, batch.obs)
+    assert_allclose(q(jnp.full((8, 2), 30.0)), q(jnp.full((8, 2), 3000.0)))
+
+
+def test_raw_gradients_are_equal_on_one_and_four_devices():
+    system, params, batch, target = case(False)
+
+    def raw(params, batch, target):
+        return gradients(functools.partial(system.loss, params, batch, target, KEY), params)[0]
+
+    plain = jax.jit(jax.grad(lambda params: loss_of(system, params, batch, target)[0]))(params)
+    for devices in (1, 4):
+        got = on_devices(raw, devices, (SHARED, SPLIT, SPLIT))(params, batch, target)
+        expected = (plain.ac_params, plain.dual_params)
+        jax.tree.map(functools.partial(assert_allclose, rtol=1e-4, atol=1e-6), got, expected)
+
+
+def test_retrace_weights_later_steps_by_their_clipped_importance():
+    system, params, batch, _ = case(False, returns="retrace", n_step=2, retrace_lambda=0.8)
+    window = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
+    policy, q = system.forward(params, params.target_ac_params, window.obs)
+    window = window._replace(log_prob=policy.log_prob(window.action) - np.log([0.25, 0.5, 1, 9]))
+    one_step = window.reward + 0.99 * system.bootstrap(params, window.next_obs, KEY).mean()
+    error = one_step[1] - q(window.action)[1, :, 0]
+    expected = one_step[0] + 0.99 * 0.8 * np.array([0.25, 0.5, 1, 1]) * error
+    assert_allclose(system.retrace_target(params, window, KEY).mean()[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("tau", "period"), [(0.25, 1), (1.0, 3)])
+def test_the_target_follows_after_the_optimiser_step(tau, period):
+    system, _, batch, _ = case(False, tau=tau, target_period=period, normalise_values=False)
+    agent = jax.jit(system.init)(KEY)
+    steps = jax.tree.map(lambda x: np.stack([x] * 4, 1), batch)
+    buffer = jax.jit(system.replay.add)(agent.buffer_state, steps)
+    update = on_devices(functools.partial(system.update, Optimiser(system.config, 0.0)))
+    state = agent[:2]
+    assert_same_bits(state[0].ac_params, state[0].target_ac_params)
+    for step in (1, 2, 3, 4):
+        before = state[0].target_ac_params
+        state, _ = update(buffer, state, jax.random.split(KEY, 3))
+        share = tau * (step % period == 0)
+        for new, old, online in zip(
+            *map(jax.tree.leaves, (state[0].target_ac_params, before, state[0].ac_params)),
+            strict=True,
+        ):
+            assert_allclose(new, old + share * (online - old), atol=1e-7)
+    bias = [w["params"]["critic_head"]["Dense_0"]["bias"] for w in state[0][:2]]
+    assert np.abs(bias[0] - bias[1]).max() > 1e-4
+
+
+@pytest.mark.parametrize(("anneal", "expected"), [(False, 0.01), (True, 0.0025)])
+def test_the_network_and_the_duals_have_their_own_rates(anneal, expected):
+    system, params, *_ = case(False, anneal=anneal, learning_rate=0.01)
+    params = params._replace(
+        ac_params={"w": jnp.zeros(1)}, dual_params=Duals(*jnp.array([[0.0], [-17.9]]))
+    )
+    optimiser = Optimiser(system.config, dual_learning_rate=0.5, progress=0.75)
+
+    def loss(weights, duals):
+        return 1e9 * weights["w"].sum() + sum(duals).sum(), {}
+
+    after, *_ = on_devices(lambda p: optimiser.step(loss, p, optimiser.init(p)))(params)
+    assert_allclose(after.ac_params["w"], [-expected], rtol=1e-4)
+    assert_allclose(after.dual_params, [[-0.5], [-18]], rtol=1e-4)

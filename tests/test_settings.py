@@ -1,0 +1,162 @@
+"""How settings are read, and how mistakes in them are told."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from stoix_like.core.settings import walk
+from stoix_like.experiment import plan, resolve
+from systems.mpo import MPO
+from tests.support import ROOT, mpo_command, tool_command
+
+CARTPOLE = "env=gymnax/cartpole"
+
+
+def resolved(capsys, *words):
+    assert mpo_command(*words, "--cfg", "job") == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ("system.learning_rat=1", "'system.learning_rat'. Did you mean 'system.learning_rate'?"),
+        ("+system.misspelt=1", "unknown key 'system.misspelt'"),
+        ("++sede=1", "'seed'"),
+        ("gamma=0.9", "'system.gamma'"),
+        ("system=mppo", "unknown system 'mppo'. Did you mean 'mpo'?"),
+        ("env=gymnax/cartpol", "Did you mean 'cartpole'?"),
+        ("env=gymnx/cartpole", "Did you mean 'gymnax'?"),
+        ("env=cartpole", "env=gymnax/cartpole"),
+        ("env=", "env.name"),
+        ("network=seperate", "Did you mean 'separate'?"),
+        ("preset=gpu", "preset"),
+        ("system.critic=categorcal", "Did you mean 'categorical'?"),
+        ("env.kwargs.gravty=1", "Did you mean 'gravity'?"),
+        ("env.kwargs.gravity=strong", "env.kwargs.gravity=strong cannot be made"),
+        ("env.kwargs.max_steps_in_episode=0", "time limit of 0"),
+        ("env=brax/hopper env.kwargs.backend=sprung", "backend"),
+        ("num_envs=-4", "num_envs must be at least 1, not -4"),
+        ("network.torso=[64,0]", "network.torso must be at least 1"),
+        ("total_steps=1.5", "whole number"),
+        ("total_steps=many", "whole number"),
+        ("seed=true", "whole number"),
+        ("system.gamma=nan", "finite"),
+        ("system.gamma=1.5", "at most 1"),
+        ("system.anneal=2", "true or false"),
+        ("eval=3", "eval is a group of settings"),
+        ("seed.x=3", "seed"),
+        ("system.support=[3,1]", "[LOW,HIGH]"),
+        ("system.critic=categorical system.returns=retrace", "hl_gauss"),
+        ("env=gymnax/pendulum network.critic_head=[]", "hidden layer"),
+        ("num_envs=6", "num_envs=6 does not divide over 4 devices"),
+        ("system.batch_size=30", "system.batch_size=32"),
+        ("system.buffer_size=8", "too small"),
+        ("env=gymnax/pong system.buffer_size=2e9", "GB"),
+        ("run_dir=file/run", "run_dir=file/run cannot be written"),
+        ("run_dir=file", "run_dir=file cannot be written"),
+        ("run_dir=gs://bucket/run", "not a local folder"),
+        ("network.torso=64,64", "[64,64]"),
+        ("seed", "KEY=VALUE"),
+        ("seed=[1", "cannot be read"),
+        ("seed=${nothing}", "nothing"),
+        ("seed=" + "[" * 99, "nested more than 8"),
+        ("--seed=3", "unknown flag"),
+        ("--config-dir nowhere", "nowhere"),
+        ("--multirun num_envs=4,6", "num_envs=6"),
+        ("--multirun seed=range(5000)", "at most 1,000 jobs"),
+    ],
+)
+def test_a_mistake_is_told_in_one_line_and_nothing_is_written(words, told, capsys):
+    Path("file").touch()
+    assert mpo_command(CARTPOLE, *words.split()) == 2
+    out, err = capsys.readouterr()
+    assert told in err
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert list(Path().iterdir()) == [Path("file")]
+
+
+def test_a_missing_task_or_verb_is_a_mistake(capsys):
+    assert (mpo_command(), tool_command(), tool_command("evaluat")) == (2, 2, 2)
+    err = capsys.readouterr().err
+    assert "env=SUITE/NAME" in err
+    assert "Did you mean 'evaluate'?" in err
+
+
+def test_a_missing_extra_comes_with_its_install_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert mpo_command(CARTPOLE, "log.wandb=true") == 2
+    assert 'pip install ".[wandb]"' in capsys.readouterr().err
+
+
+def test_a_folder_with_other_peoples_files_is_not_overwritten(capsys):
+    Path("config.yaml").write_text("mine")
+    assert mpo_command(CARTPOLE, "run_dir=.") == 2
+    assert "not a run" in capsys.readouterr().err
+    assert Path("config.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("typed", ["1e6", "1_000_000", "1000000", "'1e6'"])
+def test_ways_to_write_a_million(typed, capsys):
+    assert repr(resolved(capsys, CARTPOLE, f"total_steps={typed}")["total_steps"]) == "1000000"
+
+
+@pytest.mark.parametrize("name", ["007", "1e3", "true", "a,b", "it's [mine]"])
+def test_a_run_name_stays_text(name, capsys):
+    assert resolved(capsys, CARTPOLE, f"run_dir={name}")["run_dir"] == name
+
+
+def test_presets_apply_by_task_then_family_and_yield_to_what_is_typed(capsys):
+    assert (
+        resolved(capsys, "env=GYMNAX/CartPole-v1")["system"] == resolved(capsys, CARTPOLE)["system"]
+    )
+    assert (
+        resolved(capsys, CARTPOLE)["total_steps"]
+        != resolved(capsys, "env=gymnax/snake")["total_steps"]
+    )
+    assert resolved(capsys, "env=brax/ant")["env"]["kwargs"] == {"backend": "spring"}
+    typed = resolved(capsys, "env.kwargs.backend=mjx", "env=brax/ant", "network=separate")
+    assert (typed["env"]["kwargs"], typed["network"]["shared"]) == ({"backend": "mjx"}, False)
+    assert typed["preset"] == "cpu"
+    assert resolved(capsys, "env=brax/ant", "preset=accelerator")["num_envs"] > typed["num_envs"]
+
+
+def test_every_preset_is_valid():
+    for file in (ROOT / "configs/presets").iterdir():
+        for entry in yaml.safe_load(file.read_text()):
+            assert set(entry) <= {"envs", "settings", "cpu", "accelerator"}
+            for preset in ("cpu", "accelerator"):
+                assert resolve.parse_run(MPO, entry.get("settings", {}), entry.get(preset, {}))
+
+
+def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
+    config, notices = plan.configure(MPO, {"env": "gymnax/cartpole"}, devices=3)
+    assert (config.num_envs, config.system.batch_size) == (18, 129)
+    assert "num_envs is rounded up from 16 to 18 to fit 3 devices." in notices
+
+
+def test_files_of_the_users_own(capsys):
+    files = {
+        "experiment/slow": "# @package _global_\nsystem: {learning_rate: 3e-5}\nseed: 4",
+        "network/wide": "torso: [512]",
+        "env/heavy": "name: gymnax/pendulum\nkwargs: {g: 20}",
+    }
+    for name, text in files.items():
+        Path("mine", name).parent.mkdir(parents=True)
+        Path("mine", f"{name}.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    words = ["--config-dir", "mine", "+experiment=slow", "network=wide", "env=heavy", "seed=5"]
+    config = resolved(capsys, *words)
+    assert (config["system"]["learning_rate"], config["seed"]) == (3e-5, 5)
+    assert (config["network"]["torso"], config["env"]["kwargs"]) == ([512], {"g": 20})
+    assert config["total_steps"] == resolved(capsys, "env=gymnax/pendulum")["total_steps"]
+
+
+def test_help_and_the_manual_cover_every_setting(capsys):
+    assert mpo_command("--help") == 0
+    printed = capsys.readouterr().out
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "mpo.md"))
+    for key, _, _ in walk(resolve.parse_run(MPO)):
+        assert f"\n  {key.removesuffix('.name')}=" in printed
+        assert f"`{key.removesuffix('.name')}`" in manual
