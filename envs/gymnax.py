@@ -45,7 +45,7 @@ class GymnaxEnvironment:
     def _view(self, obs: Tree) -> Array:
         if self._categories is not None:
             return jax.nn.one_hot(obs, self._categories)
-        if jax.tree.structure(obs) != jax.tree.structure(0):
+        if not jax.tree_util.all_leaves([obs]):
             raise UsageError("the observation must be one array, not a structure of several.")
         return jnp.asarray(obs)
 

@@ -1,4 +1,4 @@
-"""What only a real process shows: signals, imports, the compilation cache and the installed wheel."""
+"""What only a real process shows: signals, imports, the compilation cache and the wheel."""
 
 import json
 import os

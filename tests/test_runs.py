@@ -109,7 +109,7 @@ def test_checkpoints_are_laid_out_like_the_reference(whole):
     """Apart from the network's layers, the normalisers, and what only a search stores."""
 
     def outline(path):
-        before, found, after = path.partition("/params/shared_torso/")
+        before, found, _ = path.partition("/params/shared_torso/")
         return before if found else None if "_head/" in path else path
 
     reference = (support.ROOT / "tests/data/reference_paths.txt").read_text().splitlines()
@@ -146,7 +146,7 @@ def test_plain_orbax_reads_a_checkpoint_and_no_leaf_has_a_device_axis(whole):
 
 
 def test_a_crashed_run_resumes_to_the_same_state_and_lines(whole, copy):
-    """Its last checkpoint lies between two lines, and later lines were written, the last in part."""
+    """Its last checkpoint lies between two lines. Later lines were written, the last in part."""
     for step in (256, 320):
         (copy / f"checkpoints/{step}").rename(copy / f"checkpoints/{step}.orbax-checkpoint-tmp")
     with (copy / "metrics.jsonl").open("a") as file:

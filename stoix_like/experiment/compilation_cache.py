@@ -8,9 +8,9 @@ import platformdirs
 
 def enable() -> str | None:
     """Turns the cache on. If it cannot be written, says so instead."""
-    if not jax.config.jax_enable_compilation_cache:
+    if not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    folder = jax.config.jax_compilation_cache_dir
+    folder = jax.config.values["jax_compilation_cache_dir"]
     folder = folder or os.path.join(platformdirs.user_cache_dir("stoix-like"), "compiled")
     if "://" not in folder:
         try:

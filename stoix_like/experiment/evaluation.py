@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -93,9 +92,8 @@ def _locate(path: str, choice: str | None) -> tuple[RunDirectory, int]:
     directory = RunDirectory.at(path)
     if not directory.path.exists():
         raise UsageError(f"{path} does not exist.")
-    if (
-        whole := Path(directory.path).resolve()
-    ).parent.name == "checkpoints" and whole.name.isdecimal():
+    whole = directory.path.resolve()
+    if whole.parent.name == "checkpoints" and whole.name.isdecimal():
         if choice not in (None, whole.name):
             raise UsageError(f"{path} is one checkpoint, so checkpoint={choice} cannot apply.")
         directory, choice = RunDirectory(whole.parents[1]), whole.name

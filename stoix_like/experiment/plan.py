@@ -87,9 +87,10 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
 def _require_room(plan: Plan) -> None:
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     room = sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in plan.devices)
-    if (needed := _bytes(plan.runtime.abstract_state)) > (room or host):
+    needed, room = _bytes(plan.runtime.abstract_state), room or host
+    if needed > room:
         raise UsageError(
-            f"the learner state needs {needed / 1e9:,.1f} GB, and there are {(room or host) / 1e9:.1f}."
+            f"the learner state needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
             " Lower system.buffer_size, num_envs or the network's widths."
         )
 

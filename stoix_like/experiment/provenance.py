@@ -16,14 +16,14 @@ import stoix_like
 from stoix_like.core.simulator import Simulator
 from stoix_like.experiment.catalogue import SUITES
 
-_PACKAGES = ["jax", "jaxlib", "flax", "optax", "chex", "flashbax", "orbax-checkpoint", "numpy", "gymnax", "brax", "mujoco"]
+_PACKAGES = "jax jaxlib flax optax chex flashbax orbax-checkpoint numpy gymnax brax mujoco"
 
 
 def describe(
     command: Sequence[str], simulator: Simulator, devices: Sequence[Any]
 ) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "stoix-like": stoix_like.__version__}
-    for package in _PACKAGES:
+    for package in _PACKAGES.split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     spec, commit = simulator.spec, _git("rev-parse", "HEAD")

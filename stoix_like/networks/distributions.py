@@ -4,7 +4,7 @@ Several actions for one state are stacked on a leading axis.
 """
 
 import math
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,36 @@ from jax import Array
 from stoix_like.core.records import Key
 
 ILLEGAL_LOGIT = -1e9  # Finite, so that differences of log-probabilities are never NaN.
+
+
+class Policy(Protocol):
+    def sample(self, key: Key) -> Array: ...
+
+    def mode(self) -> Array: ...
+
+    def squash(self, action: Array) -> Array:
+        """The action as the environment and the critic take it."""
+
+    def log_prob(self, action: Array) -> Array: ...
+
+    def entropy(self) -> Array: ...
+
+    def smoothed(self, fraction: Array | float) -> "Policy":
+        """A policy to explore with, under which every legal action is possible."""
+
+    def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
+        """Actions and their log masses, to take an expectation over."""
+
+    def smoothed_candidates(
+        self, key: Key, count: int, fraction: Array | float
+    ) -> tuple[Array, Array]:
+        """Likewise for the E-step's prior, which is moved a `fraction` towards uniform."""
+
+    def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        """The likelihood that the M-step maximises."""
+
+    def kl_from(self, old: Self) -> dict[str, Array]:
+        """KL(old || self) by the name of its budget, each [..., constraints]."""
 
 
 class Categorical(NamedTuple):
@@ -32,7 +62,6 @@ class Categorical(NamedTuple):
         return self.log_probs.argmax(-1)
 
     def squash(self, action: Array) -> Array:
-        """The action as the environment and the critic take it."""
         return action
 
     def log_prob(self, action: Array) -> Array:
@@ -56,15 +85,13 @@ class Categorical(NamedTuple):
     def smoothed_candidates(
         self, key: Key, count: int, fraction: Array | float
     ) -> tuple[Array, Array]:
-        """The E-step's prior: an action that the policy has given up on can still come back."""
+        """An action that the policy has given up on can still come back."""
         return self.smoothed(fraction).candidates(key, count)
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
-        """The likelihood that the M-step maximises. There is nothing to decouple here."""
         return self.log_prob(action)
 
     def kl_from(self, old: Self) -> dict[str, Array]:
-        """KL(old || self) as one constraint, [..., 1]."""
         return {"policy": old._expect(old.log_probs - self.log_probs)[..., None]}
 
     def _expect(self, values: Array) -> Array:
@@ -88,7 +115,6 @@ class SquashedGaussian(NamedTuple):
         return self.mean
 
     def squash(self, action: Array) -> Array:
-        """The action as the environment and the critic take it."""
         return jnp.tanh(action)
 
     def log_prob(self, action: Array) -> Array:
@@ -117,7 +143,7 @@ class SquashedGaussian(NamedTuple):
     def smoothed_candidates(
         self, key: Key, count: int, fraction: Array | float
     ) -> tuple[Array, Array]:
-        """The E-step's prior, policy^(1 - fraction) * uniform^fraction, by importance weights.
+        """The prior policy^(1 - fraction) * uniform^fraction, by importance weights.
 
         Where tanh saturates the critic is flat, and only this pulls the mean back.
         """
@@ -140,6 +166,3 @@ class SquashedGaussian(NamedTuple):
             "mean": 0.5 * ((self.mean - old.mean) / old.scale) ** 2,
             "scale": 0.5 * (ratio**2 - 1) - jnp.log(ratio),
         }
-
-
-Policy: TypeAlias = Categorical | SquashedGaussian

@@ -12,7 +12,7 @@ OBSERVATION_CLIP = 10.0  # In deviations.
 
 
 class Moments(NamedTuple):
-    count: Array  # [] batches seen, all of one size
+    batches: Array  # [] how many were seen, all of one size
     mean: Array  # [*shape]
     variance: Array  # [*shape]
 
@@ -28,10 +28,10 @@ class Moments(NamedTuple):
         batch = batch.reshape(-1, *self.mean.shape)
         mean = device_mean(batch.mean(0))
         variance = device_mean(((batch - mean) ** 2).mean(0))
-        rate = jnp.maximum(1 / (self.count + 1), min_rate)
+        rate = jnp.maximum(1 / (self.batches + 1), min_rate)
         gap = mean - self.mean
         variance = (1 - rate) * self.variance + rate * variance + rate * (1 - rate) * gap**2
-        return Moments(self.count + 1, self.mean + rate * gap, variance)
+        return Moments(self.batches + 1, self.mean + rate * gap, variance)
 
     def deviation(self, floor: float) -> Array:
         """Never below `floor` times the mean: a floor in absolute units would suit one scale."""

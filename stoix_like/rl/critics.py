@@ -8,6 +8,7 @@ one on any task. When those units change, its last layer is changed to keep the 
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +61,7 @@ class ScalarCritic:
         return Target.certain(expectation(self.mean(outputs), weights))
 
     def loss(self, outputs: Array, target: Target) -> Array:
+        chex.assert_equal_shape_prefix([outputs, target.atoms], outputs.ndim - 1)
         return 0.5 * (self.mean(outputs) - target.mean()) ** 2
 
     def converted(self, layer: Tree, old: Units, new: Units) -> Tree:
@@ -95,6 +97,7 @@ class CategoricalCritic:
         return Target(jnp.broadcast_to(self.atoms, probs.shape), probs)
 
     def loss(self, outputs: Array, target: Target) -> Array:
+        chex.assert_equal_shape_prefix([outputs, target.atoms], outputs.ndim - 1)
         return -(self.encode(target) * jax.nn.log_softmax(outputs)).sum(-1)
 
     def encode(self, target: Target) -> Array:

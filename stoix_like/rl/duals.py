@@ -7,6 +7,7 @@ Regularized Policy Iteration".
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -54,6 +55,7 @@ def e_step(
     Returns the weights, which carry no gradient, and the temperature's loss, whose slope is
     `epsilon` less the KL of the weights from the prior. A prior of -inf excludes a candidate.
     """
+    chex.assert_equal_shape([scores, log_prior])
     scores, log_prior, eta = stop_gradient((scores, log_prior, temperature))
     possible = log_prior > -jnp.inf
     best = jnp.where(possible, scores, -jnp.inf).max(0)
@@ -76,6 +78,7 @@ def trust_region(
     means = {name: kl.reshape(-1, kl.shape[-1]).mean(0) for name, kl in kls.items()}
     kl = jnp.concatenate(list(means.values()))
     budget = jnp.concatenate([jnp.full_like(mean, budgets[name]) for name, mean in means.items()])
+    chex.assert_equal_shape([kl, alpha])
     metrics: dict[str, Array | float] = {}
     for (name, mean), part in zip(means.items(), jnp.split(alpha, len(means)), strict=True):
         metrics[f"kl/{name}"], metrics[f"kl/{name}_budget"] = mean.mean(), budgets[name]

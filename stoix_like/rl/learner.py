@@ -54,7 +54,8 @@ class Params(NamedTuple):
         stats = self.value_stats.updated(returns, rate)
         new = Units.of(stats)
         # An untrained critic has no values to keep, and is better off starting at the mean.
-        old = Units(*jnp.where(self.value_stats.count == 0, jnp.stack(new), jnp.stack(self.units)))
+        untrained = self.value_stats.batches == 0
+        old = Units(*jnp.where(untrained, jnp.stack(new), jnp.stack(self.units)))
         return self._replace(
             ac_params=in_new_units(self.ac_params, critic, old, new),
             target_ac_params=in_new_units(self.target_ac_params, critic, old, new),

@@ -5,6 +5,7 @@ Termination ends the bootstrap. Truncation bootstraps from the true successor. E
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -25,6 +26,7 @@ def n_step(
 
     No value is needed here, so the critic is run on the bootstrap states alone.
     """
+    chex.assert_equal_shape([reward, terminated, truncated])
     length = len(reward)
     start = jax.lax.broadcasted_iota(jnp.int32, reward.shape, 0)
     goes_on = ~(terminated | truncated) & (start < length - 1)
@@ -56,6 +58,7 @@ def traced_returns(
     Retrace has trace = lambda min(1, importance ratio) and baseline = Q(s_t, a_t).
     The lambda-return has trace = lambda and baseline = V(s_t).
     """
+    chex.assert_equal_shape([reward, terminated, truncated, next_value, trace, baseline])
 
     def step_back(correction: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
         reward, discount, ended, next_value, trace, baseline = step

@@ -120,7 +120,7 @@ class Anakin:
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
         warm = iteration >= controls.warmup
         agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
-        state = LearnerState(*agent, keys[0], env_state, timestep)
+        state = LearnerState(**agent._asdict(), key=keys[0], env_state=env_state, timestep=timestep)
         return state, report.joined(report.of_rollout(rollout), learnt)
 
     def _step(
