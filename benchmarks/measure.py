@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
 THRESHOLDS = {
     "gymnax/cartpole": 475,
     "gymnax/acrobot": -100,
@@ -65,4 +66,5 @@ def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:
         **facts,
         "runs": runs,
     }
-    (ROOT / "benchmarks/results" / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")

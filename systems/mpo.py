@@ -97,7 +97,9 @@ class Step(NamedTuple):
 class MPO(System[MPOConfig]):
     Config = MPOConfig
 
-    def __init__(self, config: MPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int):
+    def __init__(
+        self, config: MPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int
+    ) -> None:
         super().__init__(config, network, spec, num_envs)
         self.critic: Critic = ScalarCritic()
         if config.critic != "scalar":

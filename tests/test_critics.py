@@ -69,8 +69,9 @@ def test_a_constant_observation_is_normalised_to_zero():
 
 
 @pytest.mark.parametrize("continuous", [False, True])
-@pytest.mark.parametrize(("critic", "tolerance"), [("scalar", 1e-4), ("categorical", 0.02)])
+@pytest.mark.parametrize(("critic", "tolerance"), [("scalar", 1e-4), ("categorical", 0.05)])
 def test_new_units_keep_the_values_of_the_critic_and_of_its_target(continuous, critic, tolerance):
+    """Atoms that move can only interpolate their logits. Here they are 0.4 apart."""
     spec = simulator("probe/counter", continuous=continuous).spec
     system = small_mpo(spec, critic=critic)
     params = jax.jit(system.init)(KEY).params

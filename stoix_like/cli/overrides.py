@@ -11,7 +11,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from stoix_like.core.errors import UsageError
@@ -43,7 +43,7 @@ def for_hydra(word: str, config_dir: str | None = None, sweeping: bool = False) 
     override = f"++{key}.name={value}" if key in NAMED else f"++{key}={value}"
     try:
         is_sweep = OverridesParser.create().parse_override(override).is_sweep_override()
-    except OverrideParseException:
+    except HydraException:
         raise UsageError(
             f"'{word}' cannot be read. Text with symbols needs quotes: \"KEY='TEXT'\"."
         ) from None

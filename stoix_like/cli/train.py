@@ -18,6 +18,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
@@ -130,16 +131,27 @@ def _compose(flags: argparse.Namespace, asked: Sequence[str]) -> dict[str, Any]:
 
 def _hydra(task: Any, flags: list[str], asked: Sequence[str]) -> None:
     """Hands over to `hydra.main`, which reads `sys.argv`, and has it raise instead of exit."""
+    errors: list[Exception] = []
+    read_header = ConfigSource._get_header_dict
 
     @hydra.main(config_path=None, config_name=_EMPTY, version_base="1.3")
     def with_config(config: DictConfig) -> None:
-        task(overrides.as_dict(config))
+        try:
+            task(overrides.as_dict(config))
+        except Exception as error:  # Hydra would add a message of its own.
+            errors.append(error)
 
     with (
         mock.patch.object(sys, "argv", [sys.argv[0], *flags, *_QUIET, *asked]),
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        # Hydra overlooks `# @package` in a file that was saved with a byte order mark.
+        mock.patch.object(
+            ConfigSource, "_get_header_dict", lambda text: read_header(text.lstrip("\ufeff"))
+        ),
     ):
         with_config()
+    if errors:
+        raise errors[0]
 
 
 def _split(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
