@@ -2,11 +2,16 @@
 
 import os
 import tempfile
+from importlib import metadata
 
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Tiny programs spend their time being compiled, which these flags make three times as fast.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):  # Later releases have no such flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder.

@@ -77,10 +77,10 @@ def test_new_units_keep_the_values_of_the_critic_and_of_its_target(continuous, c
     params = jax.jit(system.init)(KEY).params
 
     def trained(weights, seed):
-        """With a last layer that gives a bell-shaped distribution, or some number."""
+        """With a last layer that gives some number, or a bell well inside the support."""
         layer, random = weights["params"]["critic_head"]["Dense_0"], np.random.default_rng(seed)
         atoms = np.resize(getattr(system.critic, "atoms", 1.0), layer["bias"].shape)
-        kernel = random.normal(size=(len(layer["kernel"]), 1)) * atoms
+        kernel = random.normal(0, 0.2, (len(layer["kernel"]), 1)) * atoms
         head = {
             **weights["params"]["critic_head"],
             "Dense_0": {"kernel": kernel, "bias": -(atoms**2)},

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from stoix_like.core.environment import Discrete
 from tests.support import Trainer, observation, simulator, small_mpo
 
 BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
@@ -38,7 +39,8 @@ def assert_takes_the_detour(trainer, reward_scale=1.0, second_view=1.0, first_vi
     )
     assert (choice, next_choice) == (0, 0)
     assert_allclose(np.array([first[0], second[0]]) / reward_scale, [1.8, 2], atol=0.12)
-    assert_allclose(first[1] / reward_scale, 1, atol=0.2)
+    if isinstance(trainer.system.spec.actions, Discrete):  # Only these keep trying every choice.
+        assert_allclose(first[1] / reward_scale, 1, atol=0.2)
 
 
 @BOTH

@@ -39,9 +39,9 @@ def test_help_and_a_misspelt_key_answer_before_a_suite_or_a_back_end_loads(words
 
 
 def test_no_module_starts_a_back_end_when_imported():
-    files = [file for top in ("stoix_like", "envs") for file in (ROOT / top).rglob("[a-z]*.py")]
+    """The suites' adapters are left out: gymnax itself makes arrays as it is imported."""
+    files = [file for top in ("stoix_like", "systems") for file in (ROOT / top).rglob("[a-z]*.py")]
     names = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
-    names = [name.replace("envs.", "stoix_like.envs.") for name in names if name != "envs.brax"]
     code, _, err = finish(launch("-c", f"import {', '.join(names)}", env={"JAX_PLATFORMS": "none"}))
     assert code == 0, err
 

@@ -38,7 +38,8 @@ def task_ids():
 )
 def test_the_short_command_learns(task, threshold, budget):
     words = [f"env=gymnax/{task}", f"stop_at_return={threshold}", "run_dir=run"]
-    code, _, err = finish(launch("-m", "systems.mpo", *words, env={"JAX_NUM_CPU_DEVICES": "1"}))
+    as_a_user = {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    code, _, err = finish(launch("-m", "systems.mpo", *words, env=as_a_user))
     assert (code, err) == (0, "")
     assert lines("run")[-1]["eval/return"] >= threshold
     assert info("run")["step"] <= budget

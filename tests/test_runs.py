@@ -228,7 +228,8 @@ def test_launches_in_the_same_second_get_folders_of_their_own():
 def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(capsys):
     words = ["system.learning_rate=1e30", "checkpoint.every_steps=32", "run_dir=run"]
     assert mpo_command(*TINY, *words) == 1
-    assert capsys.readouterr().err.splitlines() == ["error: loss/critic is inf at step 64."]
+    told = "error: params/value_stats/variance is not finite at step 64.\n"
+    assert capsys.readouterr().err == told
     assert (info("run")["status"], steps_saved("run")) == ("failed", [32])
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved_state("run")))
 

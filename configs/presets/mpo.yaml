@@ -1,2 +1,55 @@
-- envs: [gymnax/cartpole]
-  settings: {total_steps: 40_000, eval: {every_steps: 4096}}
+# Tuned on seeds from 100 up, on a CPU. The format is described in docs/settings.md.
+
+- envs: [gymnax/cartpole, gymnax/acrobot]
+  settings:
+    total_steps: 50_000
+    system: {epsilon: 0.03}  # A greedier E-step drops actions before their values are known.
+    eval: {every_steps: 2048}
+
+- envs: [gymnax/acrobot]
+  settings:
+    total_steps: 100_000
+    eval: {every_steps: 4096}
+
+- envs: [gymnax/pendulum]
+  settings:
+    total_steps: 10_000
+    num_envs: 8
+    system: {n_step: 3, learning_rate: 3.0e-3}
+    network: {activation: silu}
+    eval: {every_steps: 512}
+
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+  settings:
+    total_steps: 2_000_000
+    num_envs: 64
+    system: {updates: 8, batch_size: 256, warmup_steps: 4096, epsilon: 0.03}
+    network: {torso: [128, 128], critic_head: [128]}
+    eval: {every_steps: 100_000}
+  accelerator: &accelerator
+    total_steps: 20_000_000
+    num_envs: 1024
+    system: {updates: 32, batch_size: 1024, buffer_size: 1_048_576, warmup_steps: 16_384}
+    network: {torso: [256, 256], critic_head: [256, 256]}
+    eval: {every_steps: 500_000}
+
+- envs: [brax/*]
+  settings:
+    total_steps: 2_000_000
+    num_envs: 64
+    system:
+      gamma: 0.997  # At 0.99 a hopper settles for one dive.
+      n_step: 12
+      critic_weight: 10
+      learning_rate: 2.0e-3
+      batch_size: 256
+      buffer_size: 200_000
+      warmup_steps: 4096
+      num_samples: 4
+    network: {activation: silu}
+    eval: {every_steps: 50_000}
+  accelerator: *accelerator
+
+- envs: [brax/inverted_pendulum]
+  settings:
+    system: {n_step: 5, tau: 0.01, learning_rate: 1.0e-3, epsilon: 0.05}

@@ -56,7 +56,9 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self._folder, self._config = folder.absolute(), config
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._writer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler()
+        )
         self._failure = f"a checkpoint could not be saved in {folder}"
         for pattern in ("*.orbax-checkpoint-tmp*", f"*{_DISCARDED}"):
             for leftover in folder.glob(pattern):
@@ -87,6 +89,9 @@ class CheckpointWriter:
         """Waits for the save that is under way, then deletes what is neither recent nor best."""
         with _failing_as(self._failure):
             self._writer.wait_until_finished()
+            # Orbax writes the absolute path into its markers, but reads only their presence.
+            for marker in self._folder.glob("*/**/commit_success.txt"):
+                marker.write_text("")
         steps = saved_steps(self._folder)
         best = best_first(steps, returns)[: self._config.keep_best]
         for step in set(steps[: -self._config.keep_last]) - set(best):
