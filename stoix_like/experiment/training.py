@@ -1,6 +1,7 @@
 """A run from launch to summary: claims its folder, compiles, loops, and records how it ended."""
 
 import contextlib
+import functools
 import secrets
 import shlex
 import time
@@ -95,7 +96,11 @@ class Launch:
         """Each program compiles in a thread of its own while the next is traced, longest first."""
         runtime, abstract = self.plan.runtime, self.plan.runtime.abstract_state
         advance = in_background(runtime.lower_advance().compile)
-        init = None if self.loop.step else in_background(runtime.lower_init().compile)
+        init = None
+        if not self.loop.step:  # It runs once, so on a CPU optimising it costs more than it saves.
+            on_cpu = self.plan.devices[0].platform == "cpu"
+            options = {"xla_backend_optimization_level": 0} if on_cpu else {}
+            init = in_background(functools.partial(runtime.lower_init().compile, options))
         evaluate = in_background(self.plan.evaluator.lower(abstract.params).compile)
         if init:
             state = runtime.init(self.interrupts.wait(init), self.plan.config.seed)
