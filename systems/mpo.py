@@ -17,31 +17,25 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
-from stoix_like.core.environment import Discrete, EnvSpec
+from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
-from stoix_like.core.settings import setting
-from stoix_like.core.simulator import World, blank_observation
+from stoix_like.core.settings import inherited, setting
+from stoix_like.core.simulator import World, blank_action, blank_observation
 from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
-from stoix_like.networks.actor_critic import ActorCritic
+from stoix_like.networks.actor_critic import ActorQ
 from stoix_like.networks.distributions import Policy
 from stoix_like.networks.statistics import normalised
 from stoix_like.rl import returns
 from stoix_like.rl.critics import CategoricalCritic, Critic, ScalarCritic, Target
-from stoix_like.rl.duals import Duals, e_step, trust_region
+from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
 from stoix_like.rl.learner import Optimiser, OptStates, Params
-from stoix_like.rl.replay import Replay
+from stoix_like.rl.replay import Replay, ReplayConfig
 
 
 @dataclass(frozen=True)
-class MPOConfig(SystemConfig):
-    name: str = setting("mpo", "The system. Set by the command.")
-
-    buffer_size: int = setting(100_000, "Steps kept in replay.", least=1, split=True)
-    warmup_steps: int = setting(512, "Steps collected before learning starts.", least=0)
-    updates: int = setting(32, "Gradient steps after each rollout.", least=1)
-    batch_size: int = setting(128, "Windows per gradient step.", least=1, split=True)
-    sequence_length: int = setting(1, "Steps of each window that are trained on.", least=1)
+class MPOConfig(ReplayConfig, DualConfig):
+    name: str = inherited(SystemConfig, "name", "mpo")
 
     returns: Literal["n_step", "retrace"] = setting("n_step", "The critic's target.")
     n_step: int = setting(5, "Rewards in a target. Retrace has at least these.", least=1, most=100)
@@ -53,9 +47,6 @@ class MPOConfig(SystemConfig):
     support: tuple[float, ...] = setting(
         (-5.0, 5.0), "First and last atom: in deviations if `normalise_values`, else in returns."
     )
-    critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
-    value_rate: float = setting(3e-3, "How fast value statistics forget.", above=0, most=1)
-    tau: float = setting(0.05, "How far the target moves when it is updated.", above=0, most=1)
     target_period: int = setting(1, "Gradient steps between target updates.", least=1)
 
     num_samples: int = setting(8, "Continuous actions scored per state in the E-step.", least=2)
@@ -63,14 +54,6 @@ class MPOConfig(SystemConfig):
     exploration: float = setting(
         0.05, "How far the E-step's prior is moved towards uniform.", least=0, most=1
     )
-    epsilon: float = setting(0.1, "KL budget of the E-step.", above=0)
-    epsilon_policy: float = setting(0.01, "KL budget of a categorical policy's M-step.", above=0)
-    epsilon_mean: float = setting(0.02, "KL budget of a Gaussian policy's mean.", above=0)
-    epsilon_scale: float = setting(1e-3, "KL budget of a Gaussian policy's scale.", above=0)
-    per_dimension: bool = setting(True, "Give each action dimension the whole of those budgets.")
-    initial_temperature: float = setting(0.3, "The temperature at the start.", above=0)
-    initial_alpha: float = setting(1.0, "Each alpha at the start.", above=0)
-    dual_learning_rate: float = setting(0.03, "Adam step size of the duals.", least=0)
 
     def __post_init__(self) -> None:
         if self.critic == "categorical" and self.returns == "retrace":
@@ -104,7 +87,7 @@ class MPO(System[MPOConfig]):
         self.critic: Critic = ScalarCritic()
         if config.critic != "scalar":
             self.critic = CategoricalCritic(config.num_atoms, config.support, config.critic)
-        self.network = ActorCritic(network, spec, self.critic.outputs)
+        self.network = ActorQ(network, spec, self.critic.outputs)
         window_length = config.sequence_length + config.n_step - 1
         self.replay = Replay(config.buffer_size, num_envs, config.rollout_length, window_length)
 
@@ -113,17 +96,14 @@ class MPO(System[MPOConfig]):
         return self.replay.rollouts_to_fill(self.config.warmup_steps) - 1
 
     def init(self, key: Key) -> Agent:
-        config, actions = self.config, self.spec.actions
-        if isinstance(actions, Discrete):
-            action, constraints = jnp.int32(0), 1
-        else:
-            action = jnp.zeros(actions.size)
-            constraints = 2 * (actions.size if config.per_dimension else 1)
-        duals = Duals.initial(config.initial_temperature, config.initial_alpha, constraints)
-        params = Params.initial(self.network.initial_weights(key), duals, config, self.spec)
+        config, spec = self.config, self.spec
+        params = Params.initial(
+            self.network.initial_weights(key), Duals.of(config, spec), config, spec
+        )
+        action = blank_action(spec)
         obs, number, flag = blank_observation(self.spec), jnp.float32(0), jnp.bool(False)
         buffer = self.replay.init(Step(obs, action, number, number, flag, flag, obs))
-        return Agent(params, Optimiser(config, config.dual_learning_rate).init(params), buffer)
+        return Agent(params, Optimiser(config).init(params), buffer)
 
     def act(
         self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
@@ -145,7 +125,7 @@ class MPO(System[MPOConfig]):
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array
     ) -> tuple[Agent, Metrics]:
-        optimiser = Optimiser(self.config, self.config.dual_learning_rate, progress)
+        optimiser = Optimiser(self.config, progress)
         update = functools.partial(self.update, optimiser, agent.buffer_state)
         keys = jax.random.split(key, (self.config.updates, 3))
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), keys)
@@ -186,23 +166,12 @@ class MPO(System[MPOConfig]):
         )
 
         policy_loss = -(tilted * policy.decoupled_log_prob(actions, old_policy)).sum(0).mean()
-        kls = policy.kl_from(old_policy)
-        if not config.per_dimension:
-            kls = {name: kl.sum(-1, keepdims=True) for name, kl in kls.items()}
-        budgets = {
-            "policy": config.epsilon_policy,
-            "mean": config.epsilon_mean,
-            "scale": config.epsilon_scale,
-        }
-        kl_penalty, alpha_loss, m_metrics = trust_region(kls, duals.alpha, budgets)
+        kl_loss, m_metrics = constrain(policy, old_policy, duals.alpha, config)
 
-        network_loss = config.critic_weight * critic_loss + policy_loss + kl_penalty
-        return network_loss + temperature_loss + alpha_loss, {
+        return config.critic_weight * critic_loss + temperature_loss + policy_loss + kl_loss, {
             "critic/target": target.mean().mean(),
             "loss/critic": critic_loss,
             "loss/policy": policy_loss,
-            "loss/temperature": temperature_loss,
-            "loss/alpha": alpha_loss,
             "policy/entropy": policy.entropy().mean(),
             **e_metrics,
             **m_metrics,

@@ -17,14 +17,15 @@ from stoix_like.cli import tools, train
 from stoix_like.cli.exit import status_of
 from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator, blank_observation
-from stoix_like.core.system import NetworkConfig
+from stoix_like.core.system import NetworkConfig, System
 from stoix_like.experiment import catalogue
 from stoix_like.experiment.config import EnvConfig
 from stoix_like.runtime import placement
 from stoix_like.runtime.anakin import MAX_ITERATIONS, Anakin
-from systems.mpo import MPO, MPOConfig
 
 ROOT = Path(__file__).parents[1]
+REFERENCE_PATHS = (ROOT / "tests/data/reference_paths.txt").read_text().splitlines()
+AS_A_USER = {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
 KEY = np.array([0, 7], np.uint32)
 
 # One shape for every command-line test, so that they share its compiled programs.
@@ -57,17 +58,39 @@ def simulator(name, **kwargs):
     return catalogue.make_simulator(EnvConfig(name, kwargs))
 
 
-def small_mpo(spec, num_envs=4, network=(), **settings):
-    defaults = {"buffer_size": 2000, "warmup_steps": 64, "batch_size": 64, "updates": 8}
-    widths = {"torso": [32], "critic_head": [32], **dict(network)}
-    return MPO(parse(MPOConfig, defaults | settings), parse(NetworkConfig, widths), spec, num_envs)
+SMALL = {
+    "mpo": {"buffer_size": 2000, "warmup_steps": 64, "batch_size": 64, "updates": 8},
+    "spo": {"buffer_size": 256, "warmup_steps": 64, "batch_size": 8, "updates": 8},
+    "vmpo": {"rollout_length": 16, "minibatches": 2},
+    "ppo": {"rollout_length": 16, "minibatches": 2},
+}
+
+
+def small(name, spec, num_envs=4, network=(), **settings):
+    system = catalogue.find_system(name)
+    widths = parse(NetworkConfig, {"torso": [32], "critic_head": [32], **dict(network)})
+    return system(parse(system.Config, SMALL[name] | settings), widths, spec, num_envs)
+
+
+small_mpo = functools.partial(small, "mpo")
+
+
+def random_params(system, random):
+    """Without statistics, so that outputs are values."""
+    shapes = jax.eval_shape(system.init, KEY).params
+    params = jax.tree.map(lambda x: 0.3 * random.normal(size=x.shape).astype(np.float32), shapes)
+    return params._replace(observation_stats=None, value_stats=None)
+
+
+def is_zero(tree):
+    return not any(np.any(leaf) for leaf in jax.tree.leaves(tree))
 
 
 @dataclass
 class Trainer:
     """A system on the runtime, without a run directory."""
 
-    system: MPO
+    system: System
     simulator: Simulator
     devices: int = 1
 
@@ -102,9 +125,18 @@ def assert_same_bits(first, second):
         np.testing.assert_array_equal(a, b, jax.tree_util.keystr(path), strict=True)
 
 
-def mpo_command(*words):
-    """The exit status of `python -m systems.mpo`, run in this process."""
-    return status_of(lambda: train.run(MPO, words))
+def command(name, *words):
+    """The exit status of `python -m systems.NAME`, run in this process."""
+    return status_of(lambda: train.run(catalogue.find_system(name), words))
+
+
+mpo_command = functools.partial(command, "mpo")
+
+
+def scores(capsys, *words):
+    capsys.readouterr()
+    assert tool_command("evaluate", *words, "json=true") == 0
+    return json.loads(capsys.readouterr().out)
 
 
 def tool_command(*words):
@@ -155,6 +187,19 @@ def info(run):
 def steps_saved(run):
     names = [path.name for path in Path(run).glob("checkpoints/*")]
     return sorted(int(name) for name in names if name.isdecimal())
+
+
+def saved_paths(run):
+    """The last checkpoint's entries, written as in tests/data/reference_paths.txt."""
+    file = Path(run, "checkpoints", str(steps_saved(run)[-1]), "state/_METADATA")
+    paths = []
+    for entry in json.loads(file.read_text())["tree_metadata"].values():
+        steps = entry["key_metadata"]
+        for step in steps:  # Orbax marks an index with 1 and a name with 2.
+            assert step["key_type"] == (1 if step["key"].isdigit() else 2)
+        empty = entry["value_metadata"]["value_type"] == "None"
+        paths.append("/".join(step["key"] for step in steps) + "  (empty)" * empty)
+    return paths
 
 
 def saved_state(run, step=None):

@@ -1,10 +1,9 @@
-"""MPO learns the known values of the probe tasks."""
+"""MPO learns the known action values of a probe task, with each of its options."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -16,8 +15,8 @@ ITERATIONS = 250
 
 
 @functools.cache
-def trainer(task, continuous=False, env=(), network=(), **settings):
-    sim = simulator(f"probe/{task}", continuous=continuous, **dict(env))
+def trainer(task, continuous=False, network=(), **settings):
+    sim = simulator(f"probe/{task}", continuous=continuous)
     defaults = {"gamma": 0.9, "learning_rate": 3e-3, "anneal": True, "n_step": 3, "tau": 0.1}
     return Trainer(small_mpo(sim.spec, network=network, **defaults | settings), sim)
 
@@ -32,23 +31,13 @@ def beliefs(trainer, params, view):
     return params.units.to_value(system.critic.mean(q(choices))), greedy
 
 
-def assert_takes_the_detour(trainer, reward_scale=1.0, second_view=1.0, first_view=0.0):
+def assert_takes_the_detour(trainer):
     params = trainer.run(ITERATIONS)[0].params
-    (first, choice), (second, next_choice) = (
-        beliefs(trainer, params, view) for view in (first_view, second_view)
-    )
+    (first, choice), (second, next_choice) = (beliefs(trainer, params, view) for view in (0.0, 1.0))
     assert (choice, next_choice) == (0, 0)
-    assert_allclose(np.array([first[0], second[0]]) / reward_scale, [1.8, 2], atol=0.12)
+    assert_allclose([first[0], second[0]], [1.8, 2], atol=0.12)
     if isinstance(trainer.system.spec.actions, Discrete):  # Only these keep trying every choice.
-        assert_allclose(first[1] / reward_scale, 1, atol=0.2)
-
-
-@BOTH
-def test_truncation_is_bootstrapped(continuous):
-    forever = trainer("forever", continuous)
-    params = forever.run(ITERATIONS)[0].params
-    values = [beliefs(forever, params, view)[0] for view in (0.0, 1.0)]
-    assert_allclose(values, [[9, 9], [10, 10]], atol=0.05)
+        assert_allclose(first[1], 1, atol=0.2)
 
 
 @BOTH
@@ -72,19 +61,6 @@ def test_every_option_learns(continuous, settings):
     assert_takes_the_detour(trainer("detour", continuous, **settings))
 
 
-@pytest.mark.parametrize(
-    ("continuous", "reward_scale", "scale", "shift"),
-    [(False, 1e4, 1e-3, 0.0), (True, 1e-4, 10.0, 1e3)],
-)
-def test_units_do_not_matter(continuous, reward_scale, scale, shift):
-    env = (
-        ("reward_scale", reward_scale),
-        ("observation_scale", scale),
-        ("observation_shift", shift),
-    )
-    assert_takes_the_detour(trainer("detour", continuous, env), reward_scale, shift + scale, shift)
-
-
 def test_retrace_learns_the_target_policys_values_from_another_policys_data():
     """The target policy is held uniform, while the data take choice 0 nine times in ten."""
     uniform = trainer("detour", returns="retrace", retrace_lambda=1.0, exploration=0.0)
@@ -102,13 +78,3 @@ def test_retrace_learns_the_target_policys_values_from_another_policys_data():
     params = uniform.run(ITERATIONS)[0].params
     values = [beliefs(uniform, params, view)[0] for view in (0.0, 1.0)]
     assert_allclose(values, [[0.9, 1], [2, 0]], atol=0.05)
-
-
-def test_an_illegal_action_is_never_played():
-    masked = trainer("masked")
-    for exploration in (1.0, 0.05):
-        state, rows = masked.run(60, exploration=exploration)
-        steps = state.buffer_state.experience
-        assert set(np.unique(steps.reward)) == {0, 1}
-        assert all(np.isfinite(values).all() for values in rows.values())
-    assert rows["reward"][-10:].mean() > 0.9

@@ -17,7 +17,15 @@ from stoix_like.rl.duals import Duals
 from stoix_like.rl.learner import Optimiser, gradients
 from stoix_like.runtime.placement import SHARED, SPLIT
 from systems.mpo import Step
-from tests.support import KEY, assert_same_bits, on_devices, simulator, small_mpo
+from tests.support import (
+    KEY,
+    assert_same_bits,
+    is_zero,
+    on_devices,
+    random_params,
+    simulator,
+    small_mpo,
+)
 
 BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
 
@@ -31,9 +39,7 @@ def case(continuous, **settings):
     def noise(*shape):
         return random.normal(size=shape).astype(np.float32)
 
-    shapes = jax.eval_shape(system.init, KEY).params
-    params = jax.tree.map(lambda x: 0.3 * noise(*x.shape), shapes)
-    params = params._replace(observation_stats=None, value_stats=None)
+    params = random_params(system, random)
     mask = None if continuous else np.tile([False, True, True], (8, 1))
     obs = Observation(noise(8, *spec.observation_shape), mask, np.zeros(8, np.int32))
     action = noise(8, 2) if continuous else random.integers(1, 3, 8)
@@ -50,10 +56,6 @@ def with_output(weights, head, change):
     weights = jax.tree.map(np.array, weights)
     change(weights["params"][head]["Dense_0"])
     return weights
-
-
-def is_zero(tree):
-    return not any(np.any(leaf) for leaf in jax.tree.leaves(tree))
 
 
 @pytest.mark.parametrize("per_dimension", [True, False])
@@ -202,7 +204,7 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
     agent = jax.jit(system.init)(KEY)
     steps = jax.tree.map(lambda x: np.stack([x] * 4, 1), batch)
     buffer = jax.jit(system.replay.add)(agent.buffer_state, steps)
-    update = on_devices(functools.partial(system.update, Optimiser(system.config, 0.0)))
+    update = on_devices(functools.partial(system.update, Optimiser(system.config)))
     state = agent[:2]
     assert_same_bits(state[0].ac_params, state[0].target_ac_params)
     for step in (1, 2, 3, 4):
@@ -220,11 +222,11 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
 
 @pytest.mark.parametrize(("anneal", "expected"), [(False, 0.01), (True, 0.0025)])
 def test_the_network_and_the_duals_have_their_own_rates(anneal, expected):
-    system, params, *_ = case(False, anneal=anneal, learning_rate=0.01)
+    system, params, *_ = case(False, anneal=anneal, learning_rate=0.01, dual_learning_rate=0.5)
     params = params._replace(
         ac_params={"w": jnp.zeros(1)}, dual_params=Duals(*jnp.array([[0.0], [-17.9]]))
     )
-    optimiser = Optimiser(system.config, dual_learning_rate=0.5, progress=0.75)
+    optimiser = Optimiser(system.config, progress=0.75)
 
     def loss(weights, duals):
         return 1e9 * weights["w"].sum() + sum(duals).sum(), {}

@@ -3,11 +3,13 @@
 import jax
 import pytest
 
+from stoix_like.experiment.catalogue import find_system
 from stoix_like.experiment.plan import make_plan
-from systems.mpo import MPO
 from tests.support import (
+    AS_A_USER,
     TINY,
     assert_same_bits,
+    command,
     finish,
     info,
     launch,
@@ -28,18 +30,19 @@ def task_ids():
     return ids + [f"brax/{name}" for name in brax_envs._envs]
 
 
-@pytest.mark.parametrize(
-    ("task", "threshold", "budget"),
-    [
-        ("cartpole", 475, 100_000),
-        pytest.param("acrobot", -100, 100_000, marks=slow),
-        pytest.param("pendulum", -200, 10_000, marks=slow),
-    ],
-)
-def test_the_short_command_learns(task, threshold, budget):
+def classic_cases():
+    budgets = {"mpo": 100_000, "spo": 60_000, "vmpo": 300_000, "ppo": 300_000}
+    for name, budget in budgets.items():
+        for task, threshold in (("cartpole", 475), ("acrobot", -100), ("pendulum", -200)):
+            steps = 10_000 if (name, task) == ("mpo", "pendulum") else budget
+            quick = (name, task) == ("mpo", "cartpole")
+            yield pytest.param(name, task, threshold, steps, marks=() if quick else slow)
+
+
+@pytest.mark.parametrize(("name", "task", "threshold", "budget"), list(classic_cases()))
+def test_the_short_command_learns(name, task, threshold, budget):
     words = [f"env=gymnax/{task}", f"stop_at_return={threshold}", "run_dir=run"]
-    as_a_user = {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
-    code, _, err = finish(launch("-m", "systems.mpo", *words, env=as_a_user))
+    code, _, err = finish(launch("-m", f"systems.{name}", *words, env=AS_A_USER))
     assert (code, err) == (0, "")
     assert lines("run")[-1]["eval/return"] >= threshold
     assert info("run")["step"] <= budget
@@ -68,13 +71,22 @@ def test_a_brax_run_resumes_exactly(task):
     assert_same_bits(saved_state("parts"), saved_state("whole"))
 
 
+@pytest.mark.parametrize("task", ["fast", pytest.param("reacher", marks=slow)])
+def test_spo_searches_through_brax(task):
+    sizes = ["system.search_depth=3", "system.resample_period=2", "system.num_particles=4"]
+    words = [*TINY, *sizes, f"env=brax/{task}", "env.kwargs.episode_length=30", "eval.search=true"]
+    assert command("spo", *words, "system.sequence_length=4", "run_dir=run") == 0
+    assert saved_state("run")["buffer_state"]["experience"]["advantages"].std(-1).max() > 0
+
+
 @slow
+@pytest.mark.parametrize("name", ["mpo", "spo"])
 @pytest.mark.parametrize("suite", ["gymnax", "brax"])
-def test_the_learner_can_be_built_for_every_task(suite):
+def test_the_learner_can_be_built_for_every_task(name, suite):
     tasks = [task for task in task_ids() if task.startswith(suite)]
     assert len(tasks) >= 12
     for task in tasks:
-        plan = make_plan(MPO, {"env": task.upper()}, jax.devices()[:1])
+        plan = make_plan(find_system(name), {"env": task.upper()}, jax.devices()[:1])
         after, _ = plan.runtime.lower_advance().out_info
         assert jax.tree.structure(after) == jax.tree.structure(plan.runtime.abstract_state)
         assert plan.config.env.name == task

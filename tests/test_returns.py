@@ -18,13 +18,8 @@ def n_step(reward, terminated, truncated, gamma, next_value, n):
     return sums.reward + sums.discount * next_value[sums.last]
 
 
-def lambda_return(reward, terminated, truncated, gamma, next_value, decay):
-    trace, value = np.full_like(reward, decay), np.roll(next_value, 1)
-    return returns.traced_returns(reward, terminated, truncated, gamma, next_value, trace, value)
-
-
 def test_lambda_return():
-    target = lambda_return(REWARD, TERMINATED, TRUNCATED, 0.5, NEXT_VALUE, 0.5)
+    target = returns.lambda_returns(REWARD, TERMINATED, TRUNCATED, 0.5, NEXT_VALUE, 0.5)
     assert_allclose(target, [3.25, 7, 5.5, 4, 9])
 
 
@@ -44,7 +39,7 @@ def test_retrace():
 def test_a_truncated_episode_bootstraps_from_its_own_end(next_episode_pays):
     reward = np.float32([1, 1, 1, next_episode_pays, next_episode_pays])
     steps = (reward, np.zeros(5, bool), np.arange(5) == 2, 0.9, np.float32([20, 30, 40, 20, 30]))
-    assert_allclose(lambda_return(*steps, 1.0)[:3], [31.87, 34.3, 37], rtol=1e-6)
+    assert_allclose(returns.lambda_returns(*steps, 1.0)[:3], [31.87, 34.3, 37], rtol=1e-6)
     assert_allclose(n_step(*steps, 5)[:3], [31.87, 34.3, 37], rtol=1e-6)
 
 
@@ -57,7 +52,7 @@ def test_random_windows_agree_with_rlax(seed):
     discount, uncut = np.float32(0.9) * (end != 0), np.float32(end != 1)
 
     expected = rlax.lambda_returns(reward, discount, next_value, 0.7 * uncut)
-    assert_allclose(lambda_return(*steps, 0.7), expected, atol=1e-5)
+    assert_allclose(returns.lambda_returns(*steps, 0.7), expected, atol=1e-5)
     expected = rlax.n_step_bootstrapped_returns(reward, discount, next_value, 4, uncut)
     assert_allclose(n_step(*steps, 4), expected, atol=1e-5)
     expected = rlax.general_off_policy_returns_from_q_and_v(

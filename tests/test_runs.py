@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +30,7 @@ from tests.support import (
     lines,
     mpo_command,
     saved_state,
+    scores,
     steps_saved,
     tool_command,
     untimed_lines,
@@ -53,12 +53,6 @@ def whole(tmp_path_factory):
 @pytest.fixture
 def copy(whole):
     return shutil.copytree(whole, Path("copy"))
-
-
-def scores(capsys, *words):
-    capsys.readouterr()
-    assert tool_command("evaluate", *words, "json=true") == 0
-    return json.loads(capsys.readouterr().out)
 
 
 def evaluations(run):
@@ -112,17 +106,8 @@ def test_checkpoints_are_laid_out_like_the_reference(whole):
         before, found, _ = path.partition("/params/shared_torso/")
         return before if found else None if "_head/" in path else path
 
-    reference = (support.ROOT / "tests/data/reference_paths.txt").read_text().splitlines()
-    tree = json.loads((whole / "checkpoints/320/state/_METADATA").read_text())["tree_metadata"]
-    ours = set()
-    for entry in tree.values():
-        steps = entry["key_metadata"]
-        assert [step["key_type"] for step in steps] == [
-            1 if s["key"].isdigit() else 2 for s in steps
-        ]
-        empty = entry["value_metadata"]["value_type"] == "None"
-        ours.add("/".join(step["key"] for step in steps) + "  (empty)" * empty)
-    ours, reference = ({outline(path) for path in paths} for paths in (ours, reference))
+    both = (support.saved_paths(whole), support.REFERENCE_PATHS)
+    ours, reference = ({outline(path) for path in paths} for paths in both)
     stored = "learner_state/buffer_state/experience/"
     assert {path.removeprefix(stored).split("/")[0] for path in reference - ours} == {
         *("sampled_actions", "search_value", "search_policy", "advantages", "info")
@@ -290,6 +275,7 @@ def test_evaluates_options(whole, capsys):
         (["."], "neither a run directory"),
         ([], "one PATH"),
         (["copy", "episdes=3"], "'episodes'"),
+        (["copy", "search=true"], "mpo does not"),
         (["copy", "episodes=0"], "at least 1"),
         (["copy", "checkpoint=100"], "64, 128"),
         (["copy", "env=gymnax/acrobot"], "(6,) and 3 discrete actions, but the policy is for"),

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from stoix_like.core.settings import walk
-from stoix_like.experiment import plan, resolve
+from stoix_like.experiment import catalogue, plan, resolve
 from systems.mpo import MPO
-from tests.support import ROOT, mpo_command, tool_command
+from tests.support import ROOT, command, mpo_command, tool_command
 
 CARTPOLE = "env=gymnax/cartpole"
 
@@ -32,6 +32,8 @@ def resolved(capsys, *words):
         ("env=cartpole", "env=gymnax/cartpole"),
         ("env=", "env.name"),
         ("network=seperate", "Did you mean 'separate'?"),
+        ("system=spo", "python -m systems.spo"),
+        ("eval.search=true", "needs a system that searches"),
         ("preset=gpu", "preset"),
         ("system.critic=categorcal", "Did you mean 'categorical'?"),
         ("env.kwargs.gravty=1", "Did you mean 'gravity'?"),
@@ -125,10 +127,11 @@ def test_presets_apply_by_task_then_family_and_yield_to_what_is_typed(capsys):
 
 def test_every_preset_is_valid():
     for file in (ROOT / "configs/presets").iterdir():
+        system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)
         for entry in yaml.safe_load(file.read_text()):
             assert set(entry) <= {"envs", "settings", "cpu", "accelerator"}
             for preset in ("cpu", "accelerator"):
-                assert resolve.parse_run(MPO, entry.get("settings", {}), entry.get(preset, {}))
+                assert resolve.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
 
 
 def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
@@ -153,10 +156,11 @@ def test_files_of_the_users_own(capsys):
     assert config["total_steps"] == resolved(capsys, "env=gymnax/pendulum")["total_steps"]
 
 
-def test_help_and_the_manual_cover_every_setting(capsys):
-    assert mpo_command("--help") == 0
+@pytest.mark.parametrize("name", catalogue.SYSTEMS)
+def test_help_and_the_manual_cover_every_setting(name, capsys):
+    assert command(name, "--help") == 0
     printed = capsys.readouterr().out
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", "mpo.md"))
-    for key, _, _ in walk(resolve.parse_run(MPO)):
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", f"{name}.md"))
+    for key, _, _ in walk(resolve.parse_run(catalogue.find_system(name))):
         assert f"\n  {key.removesuffix('.name')}=" in printed
         assert f"`{key.removesuffix('.name')}`" in manual

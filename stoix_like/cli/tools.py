@@ -55,7 +55,10 @@ def _evaluate(words: Sequence[str]) -> None:
         raise UsageError(
             "evaluate takes one PATH, a run directory or a checkpoint, then KEY=VALUE."
         )
-    options = parse(Options, overrides.parse_options([w for w in words if w not in paths]))
+    typed = overrides.parse_options([word for word in words if word not in paths])
+    for key in typed.keys() & {"num_particles", "search_depth"}:
+        raise unknown("key", key, [f"system.{key}"])
+    options = parse(Options, typed)
     with _stdout_to_stderr():
         result = evaluate(paths[0], options)
     if options.json:
@@ -75,6 +78,8 @@ def _print_scores(result: dict[str, Any]) -> None:
         "episodes": f"{len(returns):,}, with {actions} actions and seed {result['seed']}",
         "length": f"{sum(lengths) / len(lengths):,.1f} on average",
     }
+    if search := result["search_settings"]:
+        rows["search"] = ", ".join(f"{key} {value}" for key, value in search.items())
     if interval:
         rows["return"] += f" (95% interval {score(interval[0])} to {score(interval[1])})"
     if unfinished := sum(result["unfinished"]):

@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import jax
+from jax import Array
 
 T = TypeVar("T")
 
@@ -17,3 +18,13 @@ def device_mean(tree: T) -> T:
 def device_share(size: int) -> int:
     """This device's part of a global size."""
     return size // jax.lax.axis_size(AXIS)
+
+
+def gathered(part: Array) -> Array:
+    """Every device's `part`, on a new first axis."""
+    return jax.lax.all_gather(part, AXIS)
+
+
+def own_part(parts: Array) -> Array:
+    """The inverse of `gathered`."""
+    return parts[jax.lax.axis_index(AXIS)]

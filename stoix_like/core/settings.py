@@ -24,11 +24,22 @@ def setting(
     above: float | None = None,
     most: float | None = None,
     split: bool = False,
+    acting: bool = False,
 ) -> T:
-    """Declares a setting. `split` marks a global size that is divided among the devices."""
+    """Declares a setting.
+
+    `split` marks a global size that is divided among the devices. `acting` marks a setting of a
+    system's search, which an evaluation may change.
+    """
     bounds = dict(zip(_BOUNDS, (least, above, most), strict=True))
-    metadata = {"help": help, "bounds": bounds, "split": split}
+    metadata = {"help": help, "bounds": bounds, "split": split, "acting": acting}
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def inherited(base: type, name: str, default: T) -> T:
+    """A setting of `base` with another default."""
+    (field,) = (field for field in dataclasses.fields(base) if field.name == name)
+    return dataclasses.field(default=default, metadata=field.metadata)
 
 
 def parse(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:

@@ -83,6 +83,11 @@ class World(NamedTuple):
     state: dict[str, Tree]
 
 
+def blank_action(spec: EnvSpec) -> Array:
+    """An action with the right shape and dtype."""
+    return jnp.int32(0) if isinstance(spec.actions, Discrete) else jnp.zeros(spec.actions.size)
+
+
 def blank_observation(spec: EnvSpec) -> Observation:
     """An observation with the right shapes and dtypes, to initialise networks and buffers with."""
     mask = jnp.ones(spec.actions.size, bool) if isinstance(spec.actions, Discrete) else None

@@ -28,6 +28,8 @@ class SystemConfig:
     rollout_length: int = setting(8, "Steps per environment between learning phases.", least=1)
     normalise_observations: bool = setting(True, "Standardise observations by running statistics.")
     normalise_values: bool = setting(True, "Standardise the critic's targets (PopArt).")
+    value_rate: float = setting(3e-3, "How fast value statistics forget.", above=0, most=1)
+    critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,11 @@ class NetworkConfig:
 
 @dataclass(frozen=True)
 class Mode:
-    """Why a system is asked to act."""
+    """How a system is asked to act."""
 
     training: bool = False
     greedy: bool = False
+    search: bool = False  # In an evaluation. In training, a system that can search always does.
 
 
 C = TypeVar("C", bound=SystemConfig)
@@ -58,6 +61,7 @@ class System(ABC, Generic[C]):
     """An algorithm as pure functions. The runtime adds the environment and device axes."""
 
     Config: ClassVar[type[SystemConfig]]
+    searches: ClassVar[bool] = False  # Whether `act` looks ahead in its `world`.
 
     def __init__(self, config: C, network: NetworkConfig, spec: EnvSpec, num_envs: int) -> None:
         """Raises `UsageError` for settings that do not go together. Makes no arrays."""

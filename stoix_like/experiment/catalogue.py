@@ -5,13 +5,12 @@ import importlib
 import jax
 import numpy as np
 
-from stoix_like.core.environment import Discrete
 from stoix_like.core.errors import UsageError, unknown
-from stoix_like.core.simulator import Simulator
+from stoix_like.core.simulator import Simulator, blank_action
 from stoix_like.core.system import System
 from stoix_like.experiment.config import EnvConfig
 
-SYSTEMS = {"mpo": "MPO"}  # Module in `systems`: class.
+SYSTEMS = {"mpo": "MPO", "vmpo": "VMPO", "spo": "SPO", "ppo": "PPO"}  # Module in `systems`: class.
 SUITES = {"gymnax": "gymnax", "brax": "brax", "probe": "stoix-like"}  # Adapter: its distribution.
 
 
@@ -52,6 +51,5 @@ def make_simulator(config: EnvConfig) -> Simulator:
 
 
 def _trace_a_step(simulator: Simulator) -> None:
-    actions, key = simulator.spec.actions, np.zeros(2, np.uint32)
-    action = np.int32(0) if isinstance(actions, Discrete) else np.zeros(actions.size, np.float32)
+    action, key = blank_action(simulator.spec), np.zeros(2, np.uint32)
     jax.eval_shape(simulator.step, jax.eval_shape(simulator.reset, key)[0], action, key)

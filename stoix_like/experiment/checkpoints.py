@@ -56,9 +56,7 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self._folder, self._config = folder.absolute(), config
-        self._writer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler()
-        )
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._failure = f"a checkpoint could not be saved in {folder}"
         for pattern in ("*.orbax-checkpoint-tmp*", f"*{_DISCARDED}"):
             for leftover in folder.glob(pattern):

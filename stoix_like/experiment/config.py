@@ -31,6 +31,7 @@ class EvalConfig:
     )
     episodes: int = setting(32, "Episodes in an evaluation.", least=1, most=MAX_EPISODES)
     greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
+    search: bool = setting(False, "Score the searching agent instead of its bare network (SPO).")
     max_steps: int | None = setting(
         None, "Cap on an episode's length. Default: the time limit, or else 10,000.", least=1
     )

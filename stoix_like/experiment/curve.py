@@ -12,15 +12,20 @@ def draw(lines: list[Line], title: str, path: Path) -> None:
     def column(name: str, where: str) -> list[float]:
         return [line[name] for line in lines if line.get(where) is not None]
 
+    training, evaluation = "training", "evaluation"
+    if searched := column("eval/search", "eval/search"):
+        training += " with search"
+        evaluation += " with search" if searched[-1] else " of the bare network"
+
     figure = Figure(figsize=(7, 4.2), dpi=120)
     figure.subplots_adjust(left=0.12, right=0.97, bottom=0.12, top=0.92)
     axes = figure.subplots()
     if steps := column("step", "train/return"):
         returns = column("train/return", "train/return")
-        axes.plot(steps, returns, ".-", color="0.55", linewidth=1, markersize=3, label="training")
+        axes.plot(steps, returns, ".-", color="0.55", linewidth=1, markersize=3, label=training)
     if steps := column("step", "eval/return"):
         mean, low, high = (column(f"eval/return{x}", "eval/return") for x in ("", "_min", "_max"))
-        axes.plot(steps, mean, "o-", color="C0", markersize=3.5, label="evaluation, mean")
+        axes.plot(steps, mean, "o-", color="C0", markersize=3.5, label=f"{evaluation}, mean")
         axes.fill_between(steps, low, high, color="C0", alpha=0.15, lw=0, label="worst to best")
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="environment steps", ylabel="episode return", xlim=(0, None))

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from scipy.special import stdtrit
 
-from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.settings import setting
+from stoix_like.core.errors import RunError, UsageError, unknown
+from stoix_like.core.settings import setting, walk
 from stoix_like.core.simulator import Simulator
-from stoix_like.core.system import Mode
+from stoix_like.core.system import Mode, System, SystemConfig
 from stoix_like.experiment import catalogue, checkpoints, compilation_cache, metrics, resolve
 from stoix_like.experiment.config import MAX_EPISODES, MAX_SEED, EnvConfig
 from stoix_like.experiment.interrupts import Interrupts, in_background
@@ -31,10 +31,14 @@ class EvaluateOptions:
     )
     checkpoint: str | None = setting(None, "`last` (the default), `best` or a step.")
     greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
+    search: bool = setting(False, "Score the searching agent instead of its bare network (SPO).")
     max_steps: int | None = setting(
         None, "Cap on an episode's length, as `eval.max_steps`.", least=1
     )
     env: EnvConfig = EnvConfig()
+    system: dict[str, Any] = dataclasses.field(
+        default_factory=dict, metadata={"help": "Search settings: `system.num_particles=64`."}
+    )
 
 
 def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
@@ -45,7 +49,8 @@ def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
     system = catalogue.find_system(
         str(of_system.get("name") if isinstance(of_system, dict) else "")
     )
-    config = resolve.parse_run(system, saved)
+    _check_search(system, options)
+    config = resolve.parse_run(system, saved, {"system": options.system})
     trained_on = catalogue.make_simulator(config.env)
     simulator = _simulator(options.env, config.env, trained_on)
     instance = system(config.system, config.network, trained_on.spec, config.num_envs)
@@ -56,7 +61,8 @@ def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
     abstract = placement.placed(shapes, jax.tree.map(lambda _: placement.SHARED, shapes), mesh)
     episodes = options.episodes or config.eval.episodes
     cap = options.max_steps or config.eval.max_steps
-    evaluator = Evaluator(instance, simulator, mesh, episodes, Mode(greedy=options.greedy), cap)
+    mode = Mode(greedy=options.greedy, search=options.search)
+    evaluator = Evaluator(instance, simulator, mesh, episodes, mode, cap)
     seed = config.seed if options.seed is None else options.seed
     with Interrupts().handled() as interrupts:
         program = in_background(evaluator.lower(abstract).compile)
@@ -71,6 +77,8 @@ def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
         "step": step,
         "seed": seed,
         "greedy": options.greedy,
+        "search": options.search,
+        "search_settings": _search_settings(config.system) if options.search else {},
         "mean_return": float(returns.mean(dtype=np.float64)),
         "interval": mean_interval(returns),
         "returns": returns.tolist(),
@@ -86,6 +94,23 @@ def mean_interval(values: np.ndarray) -> list[float] | None:
     mean, deviation = values.mean(dtype=np.float64), values.std(dtype=np.float64, ddof=1)
     margin = stdtrit(len(values) - 1, 0.975) * deviation / math.sqrt(len(values))
     return [float(mean - margin), float(mean + margin)]
+
+
+def _search_settings(config: SystemConfig) -> dict[str, Any]:
+    return {key: value for key, value, declared in walk(config) if declared["acting"]}
+
+
+def _check_search(system: type[System], options: EvaluateOptions) -> None:
+    if (options.search or options.system) and not system.searches:
+        asked = "search=true" if options.search else f"system.{next(iter(options.system))}"
+        raise UsageError(
+            f"{asked} needs a system that searches, and {system.Config.name} does not."
+        )
+    for key in options.system:
+        if key not in (known := _search_settings(system.Config())):
+            raise unknown("search setting", f"system.{key}", (f"system.{name}" for name in known))
+        if not options.search:
+            raise UsageError(f"system.{key} has no effect on the bare network. Add search=true.")
 
 
 def _locate(path: str, choice: str | None) -> tuple[RunDirectory, int]:

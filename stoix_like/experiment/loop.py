@@ -139,6 +139,7 @@ class Loop:
                 "eval/return_max": float(returns.max()),
                 "eval/length": float(lengths.mean()),
                 "eval/unfinished": int(unfinished.sum()),
+                **({"eval/search": evaluator.mode.search} if evaluator.system.searches else {}),
             }
         )
         among_best = self.writer.would_keep(mean, self.returns, pending=self.saved_step)

@@ -36,6 +36,13 @@ class Plan:
         system, config = self.runtime.system, self.config
         return f"{type(system).__name__} on {config.env.name}, seed {config.seed}"
 
+    @property
+    def evaluated(self) -> str:
+        """Who plays in an evaluation, for a system that could play in two ways."""
+        if not self.runtime.system.searches:
+            return ""
+        return " with search" if self.config.eval.search else " of the bare network"
+
     def overview(self) -> dict[str, str]:
         config, spec, state = self.config, self.runtime.simulator.spec, self.runtime.abstract_state
         shape = " x ".join(map(str, spec.observation_shape)) or "1"
@@ -43,6 +50,7 @@ class Plan:
         task += [f"time limit {spec.time_limit:,}"] if spec.time_limit else []
         task += [f"{spec.backend} back end"] if spec.backend else []
         sizes = [(key, size) for key, size, declared in walk(config) if declared.get("split")]
+        actions = "greedy" if config.eval.greedy else "sampled"
         torso = " x ".join(map(str, config.network.torso))
         return {
             "task": ", ".join(task),
@@ -50,6 +58,7 @@ class Plan:
             "sizes": ", ".join(f"{key.rpartition('.')[2]} {size:,}" for key, size in sizes),
             "network": f"{'shared torso' if config.network.shared else 'two torsos'} {torso};"
             f" learner state {_bytes(state) / 1e6:,.1f} MB",
+            "evaluation": f"{config.eval.episodes:,} {actions} episodes{self.evaluated}",
         }
 
 
@@ -76,7 +85,7 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
         simulator,
         mesh,
         config.eval.episodes,
-        Mode(greedy=config.eval.greedy),
+        Mode(greedy=config.eval.greedy, search=config.eval.search),
         config.eval.max_steps,
     )
     plan = Plan(config, runtime, evaluator, notices)

@@ -32,7 +32,10 @@ def parse_run(system: type[System], *layers: Layer) -> RunConfig:
             raise unknown("system", typed, catalogue.SYSTEMS)
         raise UsageError(f"this command runs {name}. For {typed}: python -m systems.{typed}")
     _refuse_unknown_keys(values, RunConfig(system=system.Config()))
-    return parse(RunConfig, {**values, "system": parse(system.Config, of_system, "system.")})
+    config = parse(RunConfig, {**values, "system": parse(system.Config, of_system, "system.")})
+    if config.eval.search and not system.searches:
+        raise UsageError(f"eval.search=true needs a system that searches, and {name} does not.")
+    return config
 
 
 def resolve(system: type[System], typed: Layer, saved: Layer | None = None) -> RunConfig:

@@ -139,6 +139,7 @@ class Launch:
             last, best = max(returns), checkpoints.best_first(list(returns), returns)[0]
             rows["return"] = (
                 f"{score(returns[last])} over {self.plan.config.eval.episodes} episodes"
+                + self.plan.evaluated
             )
             if best != last:
                 rows["return"] += f" (best: {score(returns[best])} at step {best:,})"

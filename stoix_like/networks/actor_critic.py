@@ -15,9 +15,51 @@ from stoix_like.networks import layers
 from stoix_like.networks.distributions import Policy
 
 
-class ActorCritic(nn.Module):
+class _Actor(nn.Module):
+    """All but the critic's head."""
+
     config: NetworkConfig
     spec: EnvSpec
+
+    def setup(self) -> None:
+        config, actions = self.config, self.spec.actions
+        if config.shared:
+            self.shared_torso = layers.MLP(config, config.torso)
+        else:
+            self.actor_torso = layers.MLP(config, config.torso)
+            self.critic_torso = layers.MLP(config, config.torso)
+        head = layers.CategoricalHead if isinstance(actions, Discrete) else layers.GaussianHead
+        self.action_head = head(config, actions.size)
+
+    def policy_and_features(self, obs: Observation) -> tuple[Policy, Array]:
+        """The policy at `obs`, and the input of the critic's head."""
+        view = obs.agent_view.reshape(*obs.step_count.shape, -1)
+        if self.config.shared:
+            for_actor = for_critic = self.shared_torso(view)
+        else:
+            for_actor, for_critic = self.actor_torso(view), self.critic_torso(view)
+        return self.action_head(for_actor, obs.action_mask), for_critic
+
+
+class ActorValue(_Actor):
+    """With a critic of states."""
+
+    def setup(self) -> None:
+        super().setup()
+        self.critic_head = layers.ValueHead(self.config)
+
+    def __call__(self, obs: Observation) -> tuple[Policy, Array]:
+        policy, features = self.policy_and_features(obs)
+        return policy, self.critic_head(features)
+
+    @nn.nowrap
+    def initial_weights(self, key: Key) -> Tree:
+        return self.init(key, blank_observation(self.spec))
+
+
+class ActorQ(_Actor):
+    """With a critic of states and actions."""
+
     critic_outputs: int  # 1, or the number of atoms of a distributional critic.
 
     def __post_init__(self) -> None:
@@ -29,19 +71,12 @@ class ActorCritic(nn.Module):
         super().__post_init__()
 
     def setup(self) -> None:
-        config, size = self.config, self.spec.actions.size
-        if config.shared:
-            self.shared_torso = layers.MLP(config, config.torso)
-        else:
-            self.actor_torso = layers.MLP(config, config.torso)
-            self.critic_torso = layers.MLP(config, config.torso)
-        self.action_head: nn.Module
+        super().setup()
+        config, actions = self.config, self.spec.actions
         self.critic_head: nn.Module
-        if isinstance(self.spec.actions, Discrete):
-            self.action_head = layers.CategoricalHead(config, size)
-            self.critic_head = layers.DiscreteQHead(config, size, self.critic_outputs)
+        if isinstance(actions, Discrete):
+            self.critic_head = layers.DiscreteQHead(config, actions.size, self.critic_outputs)
         else:
-            self.action_head = layers.GaussianHead(config, size)
             self.critic_head = layers.ContinuousQHead(config, self.critic_outputs)
 
     def __call__(self, obs: Observation) -> tuple[Policy, Callable[[Array], Array]]:
@@ -49,17 +84,12 @@ class ActorCritic(nn.Module):
 
         The torso runs once, however often that function is called. Call this through `bind`.
         """
-        view = obs.agent_view.reshape(*obs.step_count.shape, -1)
-        if self.config.shared:
-            for_actor = for_critic = self.shared_torso(view)
-        else:
-            for_actor, for_critic = self.actor_torso(view), self.critic_torso(view)
-        policy = self.action_head(for_actor, obs.action_mask)
-        return policy, lambda action: self.critic_head(for_critic, policy.squash(action))
+        policy, features = self.policy_and_features(obs)
+        return policy, lambda action: self.critic_head(features, policy.squash(action))
 
     @nn.nowrap
     def initial_weights(self, key: Key) -> Tree:
-        def touch_every_layer(network: ActorCritic) -> None:
+        def touch_every_layer(network: ActorQ) -> None:
             policy, critic = network(blank_observation(self.spec))
             critic(jnp.zeros_like(policy.mode()))
 

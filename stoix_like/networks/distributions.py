@@ -15,6 +15,15 @@ from stoix_like.core.records import Key
 ILLEGAL_LOGIT = -1e9  # Finite, so that differences of log-probabilities are never NaN.
 
 
+def systematic(key: Key, weights: Array, count: int) -> Array:
+    """`count` indices in rising order. Each comes `count` times its weight, rounded up or down."""
+    cumulative = jnp.cumsum(weights)
+    # Kept below 1, which rounding could reach, so that an index without weight is never drawn.
+    points = jnp.minimum((jax.random.uniform(key) + jnp.arange(count)) / count, 1 - 1e-6)
+    method = "compare_all" if len(weights) <= 64 else "scan"
+    return jnp.searchsorted(cumulative, points * cumulative[-1], "right", method=method)
+
+
 class Policy(Protocol):
     def sample(self, key: Key) -> Array: ...
 
@@ -37,6 +46,17 @@ class Policy(Protocol):
         self, key: Key, count: int, fraction: Array | float
     ) -> tuple[Array, Array]:
         """Likewise for the E-step's prior, which is moved a `fraction` towards uniform."""
+
+    def with_noise(
+        self, key: Key, fraction: Array | float, concentration: Array | float
+    ) -> "Policy":
+        """The prior at the root of a search in training."""
+
+    def spread(self, key: Key, count: int) -> Array:
+        """For one state: `count` samples, which cover the policy as evenly as they can."""
+
+    def favourite(self, actions: Array, weights: Array) -> Array:
+        """For one state: the action that has the most weight."""
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
         """The likelihood that the M-step maximises."""
@@ -73,9 +93,7 @@ class Categorical(NamedTuple):
 
     def smoothed(self, fraction: Array | float) -> "Categorical":
         """A mixture with `fraction` of the uniform distribution over the legal actions."""
-        uniform = fraction / self.legal.sum(-1, keepdims=True)
-        mixed = jnp.logaddexp(self.log_probs + jnp.log1p(-fraction), jnp.log(uniform))
-        return Categorical(jnp.where(self.legal, mixed, ILLEGAL_LOGIT), self.legal)
+        return self._mixed(-jnp.log(self.legal.sum(-1, keepdims=True)), fraction)
 
     def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
         """Every action, and its log prior mass (-inf if illegal): expectations are exact."""
@@ -88,11 +106,28 @@ class Categorical(NamedTuple):
         """An action that the policy has given up on can still come back."""
         return self.smoothed(fraction).candidates(key, count)
 
+    def with_noise(
+        self, key: Key, fraction: Array | float, concentration: Array | float
+    ) -> "Categorical":
+        """A mixture with `fraction` of a Dirichlet draw over the legal actions."""
+        log_gammas = jax.random.loggamma(key, concentration, self.legal.shape)
+        return self._mixed(Categorical.from_logits(log_gammas, self.legal).log_probs, fraction)
+
+    def spread(self, key: Key, count: int) -> Array:
+        return systematic(key, jnp.exp(self.log_probs), count)
+
+    def favourite(self, actions: Array, weights: Array) -> Array:
+        return jnp.bincount(actions, weights, length=len(self.legal)).argmax()
+
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
         return self.log_prob(action)
 
     def kl_from(self, old: Self) -> dict[str, Array]:
         return {"policy": old._expect(old.log_probs - self.log_probs)[..., None]}
+
+    def _mixed(self, log_probs: Array, fraction: Array | float) -> "Categorical":
+        mixed = jnp.logaddexp(self.log_probs + jnp.log1p(-fraction), log_probs + jnp.log(fraction))
+        return Categorical(jnp.where(self.legal, mixed, ILLEGAL_LOGIT), self.legal)
 
     def _expect(self, values: Array) -> Array:
         return jnp.where(self.legal, jnp.exp(self.log_probs) * values, 0).sum(-1)
@@ -150,6 +185,17 @@ class SquashedGaussian(NamedTuple):
         actions, _ = self.candidates(key, count)
         log_uniform = -2 * jnp.logaddexp(actions, -actions).sum(-1)  # As a density over u.
         return actions, jax.nn.log_softmax(fraction * (log_uniform - self.log_prob(actions)), 0)
+
+    def with_noise(
+        self, key: Key, fraction: Array | float, concentration: Array | float
+    ) -> "SquashedGaussian":
+        return self
+
+    def spread(self, key: Key, count: int) -> Array:
+        return self.candidates(key, count)[0]
+
+    def favourite(self, actions: Array, weights: Array) -> Array:
+        return actions[weights.argmax()]
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
         """Fits the mean under the old scale, and the scale around the old mean.

@@ -54,6 +54,16 @@ class GaussianHead(nn.Module):
         return SquashedGaussian(mean, scale + self.config.min_scale)
 
 
+class ValueHead(nn.Module):
+    config: NetworkConfig
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        return _output(1)(MLP(self.config, self.config.critic_head, name="hidden")(features))[
+            ..., 0
+        ]
+
+
 class DiscreteQHead(nn.Module):
     """One pass scores every action, and those asked about are picked out."""
 

@@ -5,6 +5,7 @@ Regularized Policy Iteration".
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import chex
@@ -13,9 +14,25 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from stoix_like.core.environment import Discrete, EnvSpec
 from stoix_like.core.records import Metrics
+from stoix_like.core.settings import setting
+from stoix_like.core.system import SystemConfig
+from stoix_like.networks.distributions import Policy
 
 RAW_FLOOR = -18.0
+
+
+@dataclass(frozen=True)
+class DualConfig(SystemConfig):
+    epsilon: float = setting(0.1, "KL budget of the E-step.", above=0)
+    epsilon_policy: float = setting(0.01, "KL budget of a categorical policy's M-step.", above=0)
+    epsilon_mean: float = setting(0.02, "KL budget of a Gaussian policy's mean.", above=0)
+    epsilon_scale: float = setting(1e-3, "KL budget of a Gaussian policy's scale.", above=0)
+    per_dimension: bool = setting(True, "Give each action dimension the whole of those budgets.")
+    initial_temperature: float = setting(0.3, "The temperature at the start.", above=0)
+    initial_alpha: float = setting(1.0, "Each alpha at the start.", above=0)
+    dual_learning_rate: float = setting(0.03, "Adam step size of the duals.", least=0)
 
 
 class Duals(NamedTuple):
@@ -33,6 +50,14 @@ class Duals(NamedTuple):
             jnp.full(1, raw(temperature), jnp.float32),
             jnp.full(constraints, raw(alpha), jnp.float32),
         )
+
+    @classmethod
+    def of(cls, config: DualConfig, spec: EnvSpec) -> Self:
+        """At the start of training, with an alpha for each constraint of `constrain`."""
+        constraints = 1
+        if not isinstance(spec.actions, Discrete):
+            constraints = 2 * (spec.actions.size if config.per_dimension else 1)
+        return cls.initial(config.initial_temperature, config.initial_alpha, constraints)
 
     @property
     def temperature(self) -> Array:
@@ -65,7 +90,28 @@ def e_step(
     kl = (weights * (tilt - log_total)).sum(0).mean()
     # The dual and its exact slope: differentiating through 1 / eta would square an eta of 1e-8.
     loss = eta * epsilon + (best + eta * log_total).mean() + (temperature - eta) * (epsilon - kl)
-    return weights, loss, {"kl/e_step": kl, "kl/e_step_budget": epsilon, "dual/temperature": eta}
+    return (
+        weights,
+        loss,
+        {
+            "loss/temperature": loss,
+            "kl/e_step": kl,
+            "kl/e_step_budget": epsilon,
+            "dual/temperature": eta,
+        },
+    )
+
+
+def constrain(
+    policy: Policy, old: Policy, alpha: Array, config: DualConfig
+) -> tuple[Array, Metrics]:
+    """The M-step's trust region around `old`: the policy's penalty plus the alphas' loss."""
+    kls = policy.kl_from(old)
+    if not config.per_dimension:
+        kls = {name: kl.sum(-1, keepdims=True) for name, kl in kls.items()}
+    budgets = {name: getattr(config, f"epsilon_{name}") for name in kls}
+    penalty, alpha_loss, metrics = trust_region(kls, alpha, budgets)
+    return penalty + alpha_loss, {"loss/alpha": alpha_loss, **metrics}
 
 
 def trust_region(

@@ -14,24 +14,28 @@ from stoix_like.core.records import Metrics, Observation, Tree
 from stoix_like.core.system import SystemConfig
 from stoix_like.networks.statistics import Moments
 from stoix_like.rl.critics import Critic, Units, in_new_units
-from stoix_like.rl.duals import Duals
+from stoix_like.rl.duals import DualConfig, Duals
 
 MAX_DUAL_GRAD_NORM = 1.0
 
 
 class Params(NamedTuple):
+    """A system without duals has no target either."""
+
     ac_params: Tree
     target_ac_params: Tree
-    dual_params: Duals
+    dual_params: Tree  # `Duals`, or None
     observation_stats: Moments | None
     value_stats: Moments | None
 
     @classmethod
-    def initial(cls, weights: Tree, duals: Duals, config: SystemConfig, spec: EnvSpec) -> Self:
+    def initial(
+        cls, weights: Tree, duals: Duals | None, config: SystemConfig, spec: EnvSpec
+    ) -> Self:
         observations = Moments.initial(spec.observation_shape)
         return cls(
             ac_params=weights,
-            target_ac_params=weights,
+            target_ac_params=None if duals is None else weights,
             dual_params=duals,
             observation_stats=observations if config.normalise_observations else None,
             value_stats=Moments.initial() if config.normalise_values else None,
@@ -56,11 +60,11 @@ class Params(NamedTuple):
         # An untrained critic has no values to keep, and is better off starting at the mean.
         untrained = self.value_stats.batches == 0
         old = Units(*jnp.where(untrained, jnp.stack(new), jnp.stack(self.units)))
-        return self._replace(
-            ac_params=in_new_units(self.ac_params, critic, old, new),
-            target_ac_params=in_new_units(self.target_ac_params, critic, old, new),
-            value_stats=stats,
+        online, target = (
+            weights and in_new_units(weights, critic, old, new)
+            for weights in (self.ac_params, self.target_ac_params)
         )
+        return self._replace(ac_params=online, target_ac_params=target, value_stats=stats)
 
     def with_target_moved(self, fraction: Array | float) -> "Params":
         """Moves the target towards the online network: by 1 it is a copy, by 0 it stays."""
@@ -96,17 +100,17 @@ class Optimiser:
     It is built while tracing, so rates may be traced, and annealing needs no state of its own.
     """
 
-    def __init__(
-        self, config: SystemConfig, dual_learning_rate: float, progress: Array | float = 0.0
-    ) -> None:
+    def __init__(self, config: SystemConfig, progress: Array | float = 0.0) -> None:
         rate = config.learning_rate * (1 - progress if config.anneal else 1)
         self._network = optax.chain(
             optax.clip_by_global_norm(config.max_grad_norm),
             optax.adamw(rate, weight_decay=config.weight_decay),
         )
-        self._duals = optax.chain(
-            optax.clip_by_global_norm(MAX_DUAL_GRAD_NORM), optax.adam(dual_learning_rate)
-        )
+        self._duals = optax.identity()
+        if isinstance(config, DualConfig):
+            self._duals = optax.chain(
+                optax.clip_by_global_norm(MAX_DUAL_GRAD_NORM), optax.adam(config.dual_learning_rate)
+            )
 
     def init(self, params: Params) -> OptStates:
         return OptStates(self._network.init(params.ac_params), self._duals.init(params.dual_params))
@@ -117,9 +121,10 @@ class Optimiser:
         (grads, dual_grads), metrics = gradients(loss, params)
         change, state = self._network.update(grads, states.ac_opt_state, params.ac_params)
         dual_change, dual_state = self._duals.update(dual_grads, states.dual_opt_state)
+        duals = optax.apply_updates(params.dual_params, dual_change)
         params = params._replace(
             ac_params=optax.apply_updates(params.ac_params, change),
-            dual_params=optax.apply_updates(params.dual_params, dual_change).floored(),
+            dual_params=duals and duals.floored(),
         )
         metrics = {**metrics, "train/grad_norm": optax.tree.norm(grads)}
         return params, OptStates(state, dual_state), metrics

@@ -10,6 +10,18 @@ from flashbax.buffers import trajectory_buffer
 from stoix_like.core.collectives import device_share
 from stoix_like.core.errors import UsageError
 from stoix_like.core.records import Key, Tree
+from stoix_like.core.settings import setting
+from stoix_like.core.system import SystemConfig
+
+
+@dataclass(frozen=True)
+class ReplayConfig(SystemConfig):
+    buffer_size: int = setting(100_000, "Steps kept in replay.", least=1, split=True)
+    warmup_steps: int = setting(512, "Steps collected before learning starts.", least=0)
+    updates: int = setting(32, "Gradient steps after each rollout.", least=1)
+    batch_size: int = setting(128, "Windows per gradient step.", least=1, split=True)
+    sequence_length: int = setting(1, "Steps of each window that are trained on.", least=1)
+    tau: float = setting(0.05, "How far the target moves when it is updated.", above=0, most=1)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,19 @@ def n_step(
     return result
 
 
+def lambda_returns(
+    reward: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: Array | float,
+    next_value: Array,
+    decay: Array | float,
+) -> Array:
+    """Less V(s_t), these are the generalised advantage estimates."""
+    trace, baseline = jnp.full_like(reward, decay), jnp.roll(next_value, 1, 0)
+    return traced_returns(reward, terminated, truncated, gamma, next_value, trace, baseline)
+
+
 def traced_returns(
     reward: Array,
     terminated: Array,
@@ -56,7 +69,6 @@ def traced_returns(
     """G_t = r_t + d_t (next_value_t + trace_{t+1} (G_{t+1} - baseline_{t+1})).
 
     Retrace has trace = lambda min(1, importance ratio) and baseline = Q(s_t, a_t).
-    The lambda-return has trace = lambda and baseline = V(s_t).
     """
     chex.assert_equal_shape([reward, terminated, truncated, next_value, trace, baseline])
 

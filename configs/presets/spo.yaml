@@ -1,0 +1,62 @@
+# Tuned on seeds from 100 up, on a CPU. The format is described in docs/settings.md.
+
+- envs: ["*"]
+  settings:
+    # Unbounded features make the critic pessimistic about states that it has not seen.
+    network: {critic_head: [64], layer_norm: true}
+
+- envs: [gymnax/cartpole, gymnax/acrobot, gymnax/pendulum]
+  settings:
+    total_steps: 59_904
+    eval: {every_steps: 2048}
+
+# The reference layout: docs/spo.md. Any change here that adds a leaf to the checkpoint breaks it.
+- envs: [gymnax/cartpole]
+  settings:
+    total_steps: 40_000
+    system:
+      store_next_obs: false
+      normalise_observations: false
+      normalise_values: false
+      value_scale: 30
+    network: {torso: [64, 64, 64], critic_head: [], layer_norm: false}
+
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+  settings:
+    total_steps: 1_000_000
+    num_envs: 64
+    system: {rollout_length: 16, batch_size: 32, buffer_size: 8192}
+    network: {torso: [128, 128], critic_head: [], layer_norm: false}
+    eval: {every_steps: 51_200}
+  accelerator: &accelerator  # The paper's sizes.
+    total_steps: 20_000_000
+    num_envs: 1024
+    system:
+      rollout_length: 32
+      updates: 128
+      batch_size: 32
+      sequence_length: 32
+      buffer_size: 65_536
+      num_particles: 16
+      search_depth: 4
+    network: {torso: [256, 256]}
+    eval: {every_steps: 524_288}
+
+- envs: [brax/*]
+  settings:
+    total_steps: 2_000_000
+    num_envs: 32
+    system:
+      gamma: 0.997
+      gae_lambda: 0.97
+      learning_rate: 2.0e-3
+      rollout_length: 32
+      sequence_length: 32
+      buffer_size: 8192
+      num_particles: 4  # On a CPU the simulator is nearly all of the cost.
+      search_depth: 2
+      epsilon: 0.5
+      epsilon_scale: 0.01
+    network: {shared: false, activation: tanh, layer_norm: false, min_scale: 0.05}
+    eval: {every_steps: 20_480}
+  accelerator: *accelerator

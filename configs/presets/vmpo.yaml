@@ -1,0 +1,48 @@
+# Tuned on seeds from 100 up, on a CPU. The format is described in docs/settings.md.
+
+- envs: ["*"]
+  settings:
+    total_steps: 500_000
+    system: {anneal: true}
+    # Unbounded features make the critic pessimistic about states that it has not seen.
+    network: {critic_head: [64], layer_norm: true}
+    eval: {every_steps: 20_480}
+
+- envs: [gymnax/cartpole, gymnax/acrobot]
+  settings:
+    total_steps: 200_000
+    eval: {every_steps: 4096}
+
+- envs: [gymnax/pendulum]
+  settings:
+    total_steps: 300_000
+    system: {gamma: 0.95, entropy_weight: 0.1}
+    eval: {every_steps: 4096}
+
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+  settings:
+    total_steps: 5_000_000
+    num_envs: 64
+    system: {minibatches: 8}
+    network: {torso: [128, 128], critic_head: []}
+    eval: {every_steps: 204_800}
+  accelerator: &accelerator
+    total_steps: 50_000_000
+    num_envs: 2048
+    system: {minibatches: 16}
+    network: {torso: [256, 256]}
+    eval: {every_steps: 2_097_152}
+
+- envs: [brax/*]
+  settings:
+    total_steps: 5_000_000
+    num_envs: 128
+    system: {gamma: 0.997, rollout_length: 64, minibatches: 8, gae_lambda: 0.97}
+    network: {shared: false, activation: tanh, layer_norm: false}
+    eval: {every_steps: 98_304}
+  accelerator: *accelerator
+
+- envs: [brax/inverted_pendulum]
+  settings:
+    # Without decay the policy's gain grows until it chatters, and the cart swings into the rail.
+    system: {weight_decay: 0.3}

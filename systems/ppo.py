@@ -1,0 +1,80 @@
+"""Proximal Policy Optimisation, for discrete and continuous actions: the yardstick.
+
+Schulman et al. 2017, in the clipped form, with generalised advantage estimation.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+
+import stoix_like
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.core.settings import inherited, setting
+from stoix_like.core.simulator import World
+from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+from stoix_like.networks.actor_critic import ActorValue
+from stoix_like.networks.statistics import normalised
+from stoix_like.rl import on_policy
+from stoix_like.rl.learner import Optimiser, Params
+from stoix_like.rl.on_policy import Batch, OnPolicyConfig
+
+
+@dataclass(frozen=True)
+class PPOConfig(OnPolicyConfig):
+    name: str = inherited(SystemConfig, "name", "ppo")
+    clip: float = setting(0.2, "How far from 1 a probability ratio is worth moving.", above=0)
+
+
+class PPO(System[PPOConfig]):
+    Config = PPOConfig
+
+    def __init__(
+        self, config: PPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int
+    ) -> None:
+        super().__init__(config, network, spec, num_envs)
+        self.network = ActorValue(network, spec)
+
+    def init(self, key: Key) -> Agent:
+        params = Params.initial(self.network.initial_weights(key), None, self.config, self.spec)
+        return Agent(params, Optimiser(self.config).init(params))
+
+    def act(
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
+    ) -> tuple[Array, Tree]:
+        policy, _ = self.network.bind(params.ac_params)(normalised(obs, params.observation_stats))
+        action = policy.mode() if mode.greedy else policy.sample(key)
+        return policy.squash(action), (action, policy.log_prob(action))
+
+    def remember(self, agent: Agent, rollout: Rollout) -> Agent:
+        return agent._replace(params=agent.params.with_observations(rollout.obs))
+
+    def learn(
+        self, agent: Agent, rollout: Rollout, key: Key, progress: Array
+    ) -> tuple[Agent, Metrics]:
+        return on_policy.learn(self.config, self.network, self.loss, agent, rollout, key, progress)
+
+    def loss(self, batch: Batch, weights: Tree, duals: None) -> tuple[Array, Metrics]:
+        config, (action, old_log_prob) = self.config, batch.extras
+        policy, value = self.network.bind(weights)(batch.obs)
+        critic_loss = 0.5 * ((value - batch.target) ** 2).mean()
+
+        # Capped, since a narrow Gaussian in many dimensions can overflow the ratio.
+        log_ratio = jnp.minimum(policy.log_prob(action) - old_log_prob, 20)
+        ratio = jnp.exp(log_ratio)
+        clipped = jnp.clip(ratio, 1 - config.clip, 1 + config.clip)
+        policy_loss = -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
+
+        entropy = policy.entropy().mean()
+        return config.critic_weight * critic_loss + policy_loss - config.entropy_weight * entropy, {
+            "loss/critic": critic_loss,
+            "loss/policy": policy_loss,
+            "policy/entropy": entropy,
+            "policy/clipped": (ratio != clipped).mean(),
+            "kl/policy": (ratio - 1 - log_ratio).mean(),
+        }
+
+
+if __name__ == "__main__":
+    stoix_like.main(PPO)

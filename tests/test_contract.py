@@ -1,0 +1,122 @@
+"""What every system promises, with both action types."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from stoix_like.core.system import Mode
+from stoix_like.experiment.catalogue import SYSTEMS, find_system
+from stoix_like.experiment.training import train
+from stoix_like.networks.statistics import normalised
+from stoix_like.runtime.evaluator import Evaluator
+from tests import support
+from tests.support import KEY, Trainer, assert_same_bits, observation, saved_state, simulator
+
+EVERY = pytest.mark.parametrize("name", SYSTEMS)
+BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
+STEPS = 10_000  # The length of `Trainer`'s annealing.
+
+
+@functools.cache
+def trainer(name, task, continuous=False, env=()):
+    sim = simulator(f"probe/{task}", continuous=continuous, **dict(env))
+    return Trainer(support.small(name, sim.spec, gamma=0.9, learning_rate=3e-3, anneal=True), sim)
+
+
+def trained(trainer):
+    return trainer.run(STEPS // trainer.runtime.steps_per_iteration)[0].params
+
+
+def value(trainer, params, view):
+    """V, or else Q of the greedy action."""
+    obs = normalised(observation(trainer.simulator.spec, view), params.observation_stats)
+    policy, critic = trainer.system.network.bind(params.ac_params)(obs)
+    return params.units.to_value(critic(policy.mode())[0] if callable(critic) else critic)
+
+
+def greedy_return(trainer, params):
+    evaluator = Evaluator(trainer.system, trainer.simulator, support.mesh(), 1, Mode(greedy=True))
+    return evaluator.run(evaluator.lower(params).compile(), params, 0).returns[0]
+
+
+@EVERY
+@BOTH
+def test_truncation_is_bootstrapped(name, continuous):
+    forever = trainer(name, "forever", continuous)
+    params = trained(forever)
+    assert_allclose([value(forever, params, view) for view in (0, 1)], [9, 10], atol=0.05)
+
+
+@EVERY
+@pytest.mark.parametrize(
+    ("continuous", "reward", "scale", "shift"),
+    [
+        (False, 1e4, 1e-3, 0.0),
+        (True, 1e-4, 10.0, 1e3),
+        pytest.param(False, 1.0, 1.0, 0.0, marks=pytest.mark.slow),
+        pytest.param(True, 1.0, 1.0, 0.0, marks=pytest.mark.slow),
+    ],
+)
+def test_the_best_policy_and_its_values_are_found_in_any_units(
+    name, continuous, reward, scale, shift
+):
+    units = {"reward_scale": reward, "observation_scale": scale, "observation_shift": shift}
+    detour = trainer(name, "detour", continuous, tuple(units.items()))
+    params = trained(detour)
+    assert greedy_return(detour, params) == pytest.approx(2 * reward)
+    values = [value(detour, params, view) / reward for view in (shift, shift + scale)]
+    assert_allclose(values, [1.8, 2], atol=0.12)
+
+
+@EVERY
+def test_an_illegal_action_is_never_played(name):
+    masked = trainer(name, "masked")
+    state, rows = masked.run(60)
+    assert rows["reward"].min() >= 0  # One illegal action would outweigh a whole rollout.
+    assert all(np.isfinite(values).all() for values in rows.values())
+    assert greedy_return(masked, state.params) == 3
+
+
+def short_run(name, continuous, folder, steps, devices):
+    typed = {
+        "env": {"name": "probe/endless", "kwargs": {"continuous": continuous}},
+        "num_envs": 4,
+        "system": {**support.SMALL[name], "rollout_length": 16, "anneal": True},
+        "network": {"torso": [4], "critic_head": [4], "layer_norm": False},
+        "eval": {"every_steps": 128, "episodes": 2, "max_steps": 3},
+        "anneal_steps": 999,
+    }
+    typed |= {"total_steps": steps, "run_dir": folder}
+    return train(find_system(name), typed, devices=jax.devices()[:devices]).path
+
+
+@EVERY
+@BOTH
+def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(name, continuous):
+    run = functools.partial(short_run, name, continuous)
+    whole, alone = run("whole", 300, devices=4), run("alone", 300, devices=1)
+    run("parts", 128, devices=4)
+    assert_same_bits(saved_state(run("parts", 300, devices=4)), saved_state(whole))
+    assert support.untimed_lines("parts") == support.untimed_lines(whole)
+
+    states = [saved_state(folder) for folder in (whole, alone)]
+    for folder, state in zip((whole, alone), states, strict=True):
+        counted = state["env_state"]["env_state"]["probe_env_state"].sum()
+        assert counted == support.lines(folder)[-1]["step"] == 320  # Rollouts of 64.
+    assert len({int(state["opt_states"]["ac_opt_state"][1][0]["count"]) for state in states}) == 1
+    assert jax.tree.map(np.shape, states[0]) == jax.tree.map(np.shape, states[1])
+
+
+@EVERY
+def test_a_sampled_continuous_action_is_in_bounds(name):
+    sim = simulator("gymnax/reacher")
+    system = support.small(name, sim.spec, network={"initial_scale": 10})
+    params, obs = jax.jit(system.init)(KEY).params, sim.reset(KEY)[1].observation
+    actions = jax.vmap(lambda key: system.act(params, obs, key, Mode(), None)[0])(
+        jax.random.split(KEY, 99)
+    )
+    assert 0.99 < jnp.abs(actions).max() <= 1
