@@ -44,13 +44,18 @@ def timed(command: Sequence[str], cache: str) -> tuple[str, dict[str, float]]:
     return printed, {"seconds": round(seconds, 2), "peak_memory_mb": round(megabytes)}
 
 
-def run_mpo(env: str, seed: int, cache: str, *settings: str) -> dict[str, Any]:
-    """`python -m systems.mpo`, until it has reached the task's threshold, saved and exited."""
+def train(system: str, run: str, cache: str, *settings: str) -> tuple[list[dict], dict[str, float]]:
+    """The metric lines of `python -m systems.SYSTEM`, and what the process cost."""
+    _, cost = timed([sys.executable, "-m", f"systems.{system}", *settings, f"run_dir={run}"], cache)
+    return list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())), cost
+
+
+def to_threshold(system: str, env: str, seed: int, cache: str, *settings: str) -> dict[str, Any]:
+    """Trains until the task's threshold is reached and the process has saved and exited."""
+    words = [f"env={env}", f"seed={seed}", f"stop_at_return={THRESHOLDS[env]}", *settings]
     with tempfile.TemporaryDirectory() as run:
-        words = [f"env={env}", f"seed={seed}", f"stop_at_return={THRESHOLDS[env]}", *settings]
-        _, cost = timed([sys.executable, "-m", "systems.mpo", *words, f"run_dir={run}"], cache)
-        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
-        last = [line for line in lines if "eval/return" in line][-1]
+        lines, cost = train(system, run, cache, *words)
+    last = [line for line in lines if "eval/return" in line][-1]
     score = last["eval/return"]
     return {"reached": score >= THRESHOLDS[env], "step": last["step"], "return": score, **cost}
 
@@ -60,7 +65,7 @@ def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:
     models = cpuinfo.read_text().split("model name\t: ")[1:] if cpuinfo.exists() else []
     results = {
         "processor": models[0].partition("\n")[0] if models else platform.processor(),
-        "cores": os.cpu_count(),
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         "python": platform.python_version(),
         "jax": metadata.version("jax"),
         **facts,

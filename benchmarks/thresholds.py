@@ -1,26 +1,33 @@
-"""Steps and seconds that MPO's presets take to each threshold, from launch with a cold cache.
+"""Steps and seconds from launch that each system's presets take to each threshold.
 
-python -m benchmarks.thresholds [--envs gymnax/cartpole ...] [--seeds 0 1 ...]
+python -m benchmarks.thresholds [--systems mpo ...] [--envs gymnax/cartpole ...] [--seeds 0 1 ...]
+
+The first seed of each system and task has a cold compilation cache, and warms it for the rest.
 """
 
 import argparse
+import itertools
 import tempfile
 
-from benchmarks.measure import SEEDS, THRESHOLDS, run_mpo, save
+from benchmarks.measure import SEEDS, THRESHOLDS, save, to_threshold
+
+SYSTEMS = ["mpo", "vmpo", "spo", "ppo"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
     parser.add_argument("--envs", nargs="+", choices=THRESHOLDS, default=list(THRESHOLDS))
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     options = parser.parse_args()
-    for env in options.envs:
+    for system, env in itertools.product(options.systems, options.envs):
         runs = []
-        for seed in options.seeds:
-            with tempfile.TemporaryDirectory() as cache:
-                runs.append({"seed": seed, **run_mpo(env, seed, cache)})
-            print(env, runs[-1], flush=True)
-        save(f"threshold_{env.partition('/')[2]}", runs, env=env, threshold=THRESHOLDS[env])
+        with tempfile.TemporaryDirectory() as cache:
+            for seed in options.seeds:
+                runs.append({"seed": seed, **to_threshold(system, env, seed, cache)})
+                print(system, env, runs[-1], flush=True)
+        name = f"threshold_{system}_{env.partition('/')[2]}"
+        save(name, runs, system=system, env=env, threshold=THRESHOLDS[env])
 
 
 if __name__ == "__main__":

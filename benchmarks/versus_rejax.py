@@ -15,7 +15,7 @@ import venv
 from importlib import metadata
 from typing import Any
 
-from benchmarks.measure import ROOT, SEEDS, THRESHOLDS, run_mpo, save, timed
+from benchmarks.measure import ROOT, SEEDS, THRESHOLDS, save, timed, to_threshold
 
 ENVS = ["gymnax/cartpole", "gymnax/pendulum"]
 PEER = ["rejax==0.1.3", "gymnax==0.0.9"]
@@ -47,8 +47,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
                 results = {
                     "Rejax SAC, cold": run_rejax(python, env, seed, theirs),
-                    "MPO, cold": run_mpo(env, seed, ours, EPISODES),
-                    "MPO, warm": run_mpo(env, seed, ours, EPISODES),
+                    "MPO, cold": to_threshold("mpo", env, seed, ours, EPISODES),
+                    "MPO, warm": to_threshold("mpo", env, seed, ours, EPISODES),
                 }
             for name, result in results.items():
                 runs.append({"env": env, "system": name, "seed": seed, **result})

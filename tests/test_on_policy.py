@@ -29,7 +29,8 @@ def case(name, continuous, **settings):
     """Eight steps, taken by another policy. The better half lies on the first two of 4 devices."""
     spec = simulator("gymnax/reacher" if continuous else "gymnax/acrobot").spec
     system, random = small(name, spec, **settings), np.random.default_rng(0)
-    params, other = random_params(system, random), random_params(system, random)
+    params = random_params(system, random)
+    other = jax.tree.map(lambda x, y: x + 0.2 * y, params, random_params(system, random))
     view = 0.3 * random.normal(size=(8, *spec.observation_shape)).astype(np.float32)
     obs = Observation(view, None if continuous else np.ones((8, 3), bool), np.zeros(8, np.int32))
     old, _ = system.network.bind(other.ac_params)(obs)

@@ -48,7 +48,7 @@ def test_no_module_starts_a_back_end_when_imported():
 
 def test_a_misspelt_system():
     code, _, err = finish(launch("-m", "systems.mppo", "env=gymnax/cartpole"))
-    assert (code, err) == (2, "error: unknown system 'mppo'. Did you mean 'mpo'?\n")
+    assert (code, err) == (2, "error: unknown system 'mppo'. Did you mean 'mpo' or 'ppo'?\n")
 
 
 def test_signals_stop_a_run_that_new_processes_finish_as_if_unbroken():

@@ -2,11 +2,14 @@
 
 import jax
 import pytest
+import yaml
 
+from stoix_like.experiment import presets
 from stoix_like.experiment.catalogue import find_system
 from stoix_like.experiment.plan import make_plan
 from tests.support import (
     AS_A_USER,
+    ROOT,
     TINY,
     assert_same_bits,
     command,
@@ -28,6 +31,15 @@ def task_ids():
     # MNISTBandit downloads its images.
     ids = [f"gymnax/{name}" for name in gymnax.registered_envs if "MNIST" not in name]
     return ids + [f"brax/{name}" for name in brax_envs._envs]
+
+
+def test_every_preset_applies_to_the_tasks_that_it_names():
+    tasks = task_ids()
+    for file in (ROOT / "configs/presets").iterdir():
+        for entry in yaml.safe_load(file.read_text()):
+            for pattern in entry["envs"]:
+                task = next(task for task in tasks if task.lower().startswith(pattern.rstrip("*")))
+                assert entry["settings"] in presets.tuned_layers(file.stem, task, "cpu"), pattern
 
 
 def classic_cases():

@@ -26,7 +26,7 @@ def resolved(capsys, *words):
         ("+system.misspelt=1", "unknown key 'system.misspelt'"),
         ("++sede=1", "'seed'"),
         ("gamma=0.9", "'system.gamma'"),
-        ("system=mppo", "unknown system 'mppo'. Did you mean 'mpo'?"),
+        ("system=mppo", "unknown system 'mppo'. Did you mean 'mpo' or 'ppo'?"),
         ("env=gymnax/cartpol", "Did you mean 'cartpole'?"),
         ("env=gymnx/cartpole", "Did you mean 'gymnax'?"),
         ("env=cartpole", "env=gymnax/cartpole"),

@@ -72,7 +72,7 @@ def test_the_bare_network_learns_cartpole_and_the_logs_say_who_played(cartpole):
 def test_search_beats_an_untrained_network_and_more_of_it_is_better(capsys):
     """The policy stays uniform and the critic 0, so only the search knows where the pole falls."""
     words = ["env=gymnax/cartpole", "system.learning_rate=0", "total_steps=1", "run_dir=run"]
-    assert command("spo", *words, "eval.search=true", "eval.max_steps=200") == 0
+    assert command("spo", *words, "eval.search=true", "eval.max_steps=200", "eval.episodes=4") == 0
     assert "episodes with search" in capsys.readouterr().out
     bare, searching = scores(capsys, "run"), scores(capsys, "run", "search=true")
     assert (lines("run")[-1]["eval/search"], bare["search"], searching["search"]) == (

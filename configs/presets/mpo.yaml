@@ -52,4 +52,5 @@
 
 - envs: [brax/inverted_pendulum]
   settings:
-    system: {n_step: 5, tau: 0.01, learning_rate: 1.0e-3, epsilon: 0.05}
+    system: {gamma: 0.99, n_step: 5, learning_rate: 1.0e-3, epsilon: 0.02, epsilon_mean: 0.002}
+    eval: {every_steps: 25_000}

@@ -39,6 +39,7 @@
       buffer_size: 65_536
       num_particles: 16
       search_depth: 4
+      resample_period: 4
     network: {torso: [256, 256]}
     eval: {every_steps: 524_288}
 
@@ -54,9 +55,16 @@
       sequence_length: 32
       buffer_size: 8192
       num_particles: 4  # On a CPU the simulator is nearly all of the cost.
-      search_depth: 2
+      search_depth: 6
+      resample_period: 6
       epsilon: 0.5
       epsilon_scale: 0.01
     network: {shared: false, activation: tanh, layer_norm: false, min_scale: 0.05}
-    eval: {every_steps: 20_480}
+    eval: {every_steps: 51_200}
   accelerator: *accelerator
+
+- envs: [brax/inverted_pendulum]
+  settings:
+    total_steps: 400_000
+    system: {weight_decay: 0.3, anneal: true}
+    eval: {every_steps: 10_240}

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 MAX_LISTED = 40
+MIN_LIKENESS = 0.6
 
 
 class UsageError(ValueError):
@@ -19,8 +20,12 @@ def unknown(
 ) -> UsageError:
     """An error for a name that is not among `choices`. It offers the nearest, or else all."""
     by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.6)
-    if offers := nearest or [by_lower[match] for match in close]:
+    likeness = {
+        choice: difflib.SequenceMatcher(None, lower, name.lower()).ratio()
+        for lower, choice in by_lower.items()
+    }
+    best = max([*likeness.values(), MIN_LIKENESS])
+    if offers := nearest or [choice for choice, ratio in likeness.items() if ratio == best]:
         advice = f"Did you mean {' or '.join(map(repr, offers))}?"
     elif len(by_lower) > MAX_LISTED:
         advice = "See --help."

@@ -20,7 +20,7 @@ def tuned_layers(system: str, env: str, preset: str) -> Iterator[Layer]:
     files = _files("presets")
     for entries in (files[owner] for owner in ("every_system", system) if owner in files):
         for entry in yaml.safe_load(entries.read_text()):
-            if any(fnmatchcase(task, pattern) for pattern in entry["envs"]):
+            if any(fnmatchcase(task, short_name(pattern)) for pattern in entry["envs"]):
                 yield entry.get("settings", {})
                 yield entry.get(preset, {})
 
