@@ -52,5 +52,11 @@
 
 - envs: [brax/inverted_pendulum]
   settings:
-    system: {gamma: 0.99, n_step: 5, learning_rate: 1.0e-3, epsilon: 0.02, epsilon_mean: 0.002}
+    system:
+      gamma: 0.99
+      n_step: 5
+      learning_rate: 1.0e-3
+      weight_decay: 0.1
+      epsilon: 0.02
+      epsilon_mean: 0.002
     eval: {every_steps: 25_000}
