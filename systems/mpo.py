@@ -50,10 +50,16 @@ class MPOConfig(ReplayConfig, DualConfig):
     target_period: int = setting(1, "Gradient steps between target updates.", least=1)
 
     num_samples: int = setting(8, "Continuous actions scored per state in the E-step.", least=2)
-    value_samples: int = setting(2, "Continuous actions averaged in a bootstrap value.", least=1)
+    value_samples: int = setting(
+        2, "Continuous actions averaged in a bootstrap value; 1 is the mean action.", least=1
+    )
     exploration: float = setting(
         0.05, "How far the E-step's prior is moved towards uniform.", least=0, most=1
     )
+
+    @property
+    def window_length(self) -> int:
+        return self.sequence_length + self.n_step - 1
 
     def __post_init__(self) -> None:
         if self.critic == "categorical" and self.returns == "retrace":
@@ -88,18 +94,16 @@ class MPO(System[MPOConfig]):
         if config.critic != "scalar":
             self.critic = CategoricalCritic(config.num_atoms, config.support, config.critic)
         self.network = ActorQ(network, spec, self.critic.outputs)
-        window_length = config.sequence_length + config.n_step - 1
-        self.replay = Replay(config.buffer_size, num_envs, config.rollout_length, window_length)
+        self.replay = Replay(config, num_envs)
 
     @property
     def warmup_rollouts(self) -> int:
-        return self.replay.rollouts_to_fill(self.config.warmup_steps) - 1
+        return self.replay.warmup_rollouts
 
     def init(self, key: Key) -> Agent:
         config, spec = self.config, self.spec
-        params = Params.initial(
-            self.network.initial_weights(key), Duals.of(config, spec), config, spec
-        )
+        weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
+        params = Params.initial(weights, duals, config, spec)
         action = blank_action(spec)
         obs, number, flag = blank_observation(self.spec), jnp.float32(0), jnp.bool(False)
         buffer = self.replay.init(Step(obs, action, number, number, flag, flag, obs))
@@ -136,7 +140,7 @@ class MPO(System[MPOConfig]):
     ) -> tuple[tuple[Params, OptStates], Metrics]:
         """One gradient step."""
         config, (params, opt_states) = self.config, state
-        window = self.replay.sample(buffer, keys[0], config.batch_size)
+        window = self.replay.sample(buffer, keys[0])
         estimate = self.retrace_target if config.returns == "retrace" else self.n_step_target
         target = estimate(params, window, keys[1])
         params = params.with_returns(target.mean(), self.critic, config.value_rate)

@@ -84,26 +84,22 @@ class SPO(System[SPOConfig]):
     ) -> None:
         super().__init__(config, network, spec, num_envs)
         self.network = ActorValue(network, spec)
-        self.replay = Replay(
-            config.buffer_size, num_envs, config.rollout_length, config.sequence_length
-        )
+        self.replay = Replay(config, num_envs)
 
     @property
     def warmup_rollouts(self) -> int:
-        return self.replay.rollouts_to_fill(self.config.warmup_steps) - 1
+        return self.replay.warmup_rollouts
 
     def init(self, key: Key) -> Agent:
         config, spec = self.config, self.spec
-        params = Params.initial(
-            self.network.initial_weights(key), Duals.of(config, spec), config, spec
-        )
+        weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
+        params = Params.initial(weights, duals, config, spec)
         obs, action = blank_observation(spec), blank_action(spec)
         number, flag, each = jnp.float32(0), jnp.bool(False), jnp.zeros(config.num_particles)
         searched = (action, action[None].repeat(len(each), 0), each, each, number)
         info = EpisodeMetrics(number, jnp.int32(0), flag)
-        step = Step(
-            obs, *searched, number, flag, flag, info, obs if config.store_next_obs else None
-        )
+        successor = obs if config.store_next_obs else None
+        step = Step(obs, *searched, number, flag, flag, info, successor)
         return Agent(params, Optimiser(config).init(params), self.replay.init(step))
 
     def act(
@@ -137,9 +133,8 @@ class SPO(System[SPOConfig]):
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array
     ) -> tuple[Agent, Metrics]:
-        update = functools.partial(
-            self.update, Optimiser(self.config, progress), agent.buffer_state
-        )
+        optimiser = Optimiser(self.config, progress)
+        update = functools.partial(self.update, optimiser, agent.buffer_state)
         keys = jax.random.split(key, self.config.updates)
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), keys)
         return agent._replace(params=params, opt_states=states), metrics
@@ -149,7 +144,7 @@ class SPO(System[SPOConfig]):
     ) -> tuple[tuple[Params, OptStates], Metrics]:
         """One gradient step."""
         config, (params, opt_states) = self.config, state
-        window = self.replay.sample(buffer, key, config.batch_size)
+        window = self.replay.sample(buffer, key)
         old_policy, old_value = self.forward(params, params.target_ac_params, window.obs)
         target, known = self.critic_target(params, window, old_value)
         params = params.with_returns(target, ScalarCritic(), config.value_rate)

@@ -44,9 +44,8 @@ class VMPO(System[VMPOConfig]):
 
     def init(self, key: Key) -> Agent:
         config, spec = self.config, self.spec
-        params = Params.initial(
-            self.network.initial_weights(key), Duals.of(config, spec), config, spec
-        )
+        weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
+        params = Params.initial(weights, duals, config, spec)
         return Agent(params, Optimiser(config).init(params))
 
     def act(

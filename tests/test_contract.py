@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode
 from stoix_like.experiment.catalogue import SYSTEMS, find_system
 from stoix_like.experiment.training import train
@@ -115,8 +116,9 @@ def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(n
 def test_a_sampled_continuous_action_is_in_bounds(name):
     sim = simulator("gymnax/reacher")
     system = support.small(name, sim.spec, network={"initial_scale": 10})
-    params, obs = jax.jit(system.init)(KEY).params, sim.reset(KEY)[1].observation
-    actions = jax.vmap(lambda key: system.act(params, obs, key, Mode(), None)[0])(
-        jax.random.split(KEY, 99)
-    )
-    assert 0.99 < jnp.abs(actions).max() <= 1
+    params, (state, first) = jax.jit(system.init)(KEY).params, sim.reset(KEY)
+
+    def act(key):
+        return system.act(params, first.observation, key, Mode(training=True), World(sim, state))[0]
+
+    assert 0.99 < jnp.abs(jax.jit(jax.vmap(act))(jax.random.split(KEY, 99))).max() <= 1

@@ -19,6 +19,7 @@ from tests.support import (
     lines,
     mpo_command,
     saved_state,
+    scores,
 )
 
 slow = pytest.mark.slow
@@ -89,6 +90,13 @@ def test_spo_searches_through_brax(task):
     words = [*TINY, *sizes, f"env=brax/{task}", "env.kwargs.episode_length=30", "eval.search=true"]
     assert command("spo", *words, "system.sequence_length=4", "run_dir=run") == 0
     assert saved_state("run")["buffer_state"]["experience"]["advantages"].std(-1).max() > 0
+
+
+@slow
+def test_evaluating_on_another_brax_task_uses_that_tasks_preset(capsys):
+    words = [*TINY, "env=brax/halfcheetah", "network.critic_head=[8]", "eval.max_steps=2"]
+    assert mpo_command(*words, "total_steps=1", "run_dir=run") == 0
+    assert scores(capsys, "run", "env=brax/walker2d")["backend"] == "spring"
 
 
 @slow

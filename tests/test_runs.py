@@ -163,6 +163,7 @@ def test_a_finished_run_is_left_alone_and_a_longer_one_keeps_its_schedule(whole,
     assert lines(copy) == lines(whole)
 
     assert mpo_command(*TINY, "run_dir=copy", "total_steps=4e2") == 0
+    assert "Annealing ends at step 320" in capsys.readouterr().out
     before, after = saved_state(whole), saved_state(copy)
     assert (info(copy)["step"], after["opt_states"]["ac_opt_state"][1][0]["count"]) == (416, 24)
     torsos = [state["params"]["ac_params"]["params"]["shared_torso"] for state in (before, after)]

@@ -11,7 +11,7 @@ from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator, World
 from stoix_like.networks.distributions import Categorical, SquashedGaussian, systematic
 from stoix_like.rl.search import Search, SearchConfig, effective_size
-from tests.support import KEY, simulator
+from tests.support import KEY, Trainer, simulator, small
 
 EVERY_STEP = {"resample_period": 1}
 ALWAYS_BY_ESS = {"resampling": "ess", "ess_threshold": 1.0}
@@ -121,7 +121,12 @@ def test_no_illegal_action_is_searched_at_any_depth_even_with_pure_noise():
         assert 0 not in found.actions
         assert found.advantages.min() >= 0
         assert found.weights.sum() == pytest.approx(1)
-        assert 1 <= effective_size(found.weights) <= 256
+        assert 1 < effective_size(found.weights) < 256
+
+
+def test_the_effective_sample_size():
+    weights = jnp.array([[1, 0, 0, 0], [0.5, 0, 0.5, 0], [0.25] * 4])
+    assert_allclose(effective_size(weights), [1, 2, 4])
 
 
 def test_root_noise_mixes_probabilities_and_follows_its_concentration():
@@ -153,7 +158,31 @@ def test_particles_toss_their_own_coins():
     found = search(sim, [0, 0], num_particles=1000, search_depth=1)
     for action in (0, 1):
         assert found.advantages[found.actions == action].mean() == pytest.approx(0.5, abs=0.1)
-    assert all(leaf.dtype != np.uint32 for leaf in jax.tree.leaves(sim.reset(KEY)[0]))
+
+
+def test_no_particle_foresees_the_real_coin():
+    sim = Simulator(Coin())
+    trainer = Trainer(small("spo", sim.spec, buffer_size=1024, warmup_steps=2000), sim)
+    steps = trainer.run(32)[0].buffer_state.experience
+    tossed = steps.advantages + steps.search_value[..., None]
+    assert_allclose((tossed == steps.reward[..., None]).mean((0, 1)), 0.5, atol=0.07)
+
+
+def test_the_simulator_is_given_squashed_actions():
+    """Were they only clipped, every wide sample would give the whole torque."""
+    sim = simulator("gymnax/pendulum")
+    state, _ = sim.reset(KEY)
+    policy = SquashedGaussian(jnp.ones((8, 1)), jnp.ones((8, 1)))
+    method = Search(SearchConfig(num_particles=8, search_depth=1), lambda _: (policy, 0.0), 1.0)
+    found = method(World(sim, state), jax.tree.map(lambda x: x[0], policy), 0.0, KEY)
+    rewards = jax.vmap(lambda u: sim.step(state, jnp.tanh(u), KEY)[1].reward)(found.actions)
+    assert_allclose(found.advantages, rewards, rtol=1e-6)
+
+
+def test_a_lone_pair_of_samples_can_teach_the_scale():
+    policy = SquashedGaussian(jnp.zeros(1000), jnp.ones(1000))
+    pairs = policy.spread(KEY, 2)
+    assert_allclose([pairs.sum(), pairs.var(), np.abs(pairs).std()], [0, 1, 0.6], atol=0.1)
 
 
 def test_the_greedy_action_has_the_most_weight_in_all():

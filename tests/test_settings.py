@@ -55,7 +55,7 @@ def resolved(capsys, *words):
         ("env=gymnax/pendulum network.critic_head=[]", "hidden layer"),
         ("num_envs=6", "num_envs=6 does not divide over 4 devices"),
         ("system.batch_size=30", "system.batch_size=32"),
-        ("system.buffer_size=8", "too small"),
+        ("system.buffer_size=8 system.n_step=9", "The next that fits is system.buffer_size=144"),
         ("env=gymnax/pong system.buffer_size=2e9", "GB"),
         ("run_dir=file/run", "run_dir=file/run cannot be written"),
         ("run_dir=file", "run_dir=file cannot be written"),
@@ -137,7 +137,13 @@ def test_every_preset_is_valid():
 def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
     config, notices = plan.configure(MPO, {"env": "gymnax/cartpole"}, devices=3)
     assert (config.num_envs, config.system.batch_size) == (18, 129)
-    assert "num_envs is rounded up from 16 to 18 to fit 3 devices." in notices
+    assert "num_envs=16 does not divide over 3 devices, so it is rounded up to 18." in notices
+
+
+def test_a_presets_buffer_grows_to_hold_the_environments():
+    config, (notice,) = plan.configure(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
+    assert config.system.buffer_size == 160_000
+    assert "too small for num_envs=20000" in notice
 
 
 def test_files_of_the_users_own(capsys):

@@ -44,14 +44,15 @@ def test_each_field_of_that_checkpoint_holds_what_its_name_says(cartpole):
     assert steps["sampled_actions"].shape == (*count.shape, 16)
     assert (steps["sampled_actions"] == steps["action"][..., None]).any(-1).all()
     assert_allclose(steps["search_policy"].sum(-1), 1, rtol=1e-5)
-    best = np.take_along_axis(steps["search_policy"], steps["advantages"].argmax(-1)[..., None], -1)
-    assert_allclose(best[..., 0], steps["search_policy"].max(-1), rtol=1e-5)
+    newest = [steps[name][0, -1] for name in ("advantages", "search_policy")]
+    assert np.corrcoef(newest[0].astype(float), np.log(newest[1]))[0, 1] > 0.9999
     assert_array_equal(steps["reward"], 1)
     assert np.median(steps["search_value"]) == pytest.approx(100, abs=10)  # 1 / (1 - gamma)
     assert steps["truncated"].any()
     assert_array_equal(steps["truncated"], (count == 499) & ~steps["done"])
     assert_array_equal(info["is_terminal_step"], ended)
     assert_array_equal(info["episode_return"][ended], count[ended] + 1)
+    assert_array_equal(info["episode_length"][ended], count[ended] + 1)
     assert_array_equal(count[:, 1:], np.where(ended, 0, count + 1)[:, :-1])
 
 
@@ -92,7 +93,6 @@ def test_search_beats_an_untrained_network_and_more_of_it_is_better(capsys):
     [
         ("system.num_particles=64", "Add search=true"),
         ("search=true system.num_particle=64", "Did you mean 'system.num_particles'?"),
-        ("search=true num_particles=64", "Did you mean 'system.num_particles'?"),
         ("search=true system.buffer_size=64", "unknown search setting"),
         ("search=true system.search_depth=0", "at least 1"),
     ],
@@ -100,6 +100,11 @@ def test_search_beats_an_untrained_network_and_more_of_it_is_better(capsys):
 def test_evaluate_refuses(cartpole, capsys, words, told):
     assert tool_command("evaluate", cartpole[0], *words.split()) == 2
     assert told in capsys.readouterr().err
+
+
+def test_a_resume_cannot_mix_scores_with_and_without_search(cartpole, capsys):
+    assert command("spo", f"run_dir={cartpole[0]}", "eval.search=true") == 2
+    assert "eval.search=True" in capsys.readouterr().err
 
 
 def test_windows_of_one_step_need_their_successors(capsys):

@@ -2,13 +2,12 @@
 
 - envs: [gymnax/cartpole, gymnax/acrobot]
   settings:
-    total_steps: 50_000
+    total_steps: 100_000
     system: {epsilon: 0.03}  # A greedier E-step drops actions before their values are known.
     eval: {every_steps: 2048}
 
 - envs: [gymnax/acrobot]
   settings:
-    total_steps: 100_000
     eval: {every_steps: 4096}
 
 - envs: [gymnax/pendulum]
@@ -59,4 +58,5 @@
       weight_decay: 0.1
       epsilon: 0.02
       epsilon_mean: 0.002
+  cpu:
     eval: {every_steps: 25_000}

@@ -7,7 +7,7 @@
 
 - envs: [gymnax/cartpole, gymnax/acrobot, gymnax/pendulum]
   settings:
-    total_steps: 59_904
+    total_steps: 50_000
     eval: {every_steps: 2048}
 
 # The reference layout: docs/spo.md. Any change here that adds a leaf to the checkpoint breaks it.
@@ -65,6 +65,7 @@
 
 - envs: [brax/inverted_pendulum]
   settings:
-    total_steps: 400_000
     system: {weight_decay: 0.3, anneal: true}
+  cpu:
+    total_steps: 400_000
     eval: {every_steps: 10_240}

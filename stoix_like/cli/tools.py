@@ -55,10 +55,7 @@ def _evaluate(words: Sequence[str]) -> None:
         raise UsageError(
             "evaluate takes one PATH, a run directory or a checkpoint, then KEY=VALUE."
         )
-    typed = overrides.parse_options([word for word in words if word not in paths])
-    for key in typed.keys() & {"num_particles", "search_depth"}:
-        raise unknown("key", key, [f"system.{key}"])
-    options = parse(Options, typed)
+    options = parse(Options, overrides.parse_options([w for w in words if w not in paths]))
     with _stdout_to_stderr():
         result = evaluate(paths[0], options)
     if options.json:

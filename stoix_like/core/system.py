@@ -31,6 +31,10 @@ class SystemConfig:
     value_rate: float = setting(3e-3, "How fast value statistics forget.", above=0, most=1)
     critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
 
+    def least_sizes(self, num_envs: int) -> dict[str, int]:
+        """By name, the smallest values of the sizes that must grow with `num_envs`."""
+        return {}
+
 
 @dataclass(frozen=True)
 class NetworkConfig:

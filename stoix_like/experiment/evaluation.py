@@ -13,7 +13,7 @@ from stoix_like.core.errors import RunError, UsageError, unknown
 from stoix_like.core.settings import setting, walk
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, System, SystemConfig
-from stoix_like.experiment import catalogue, checkpoints, compilation_cache, metrics, resolve
+from stoix_like.experiment import catalogue, checkpoints, compilation, metrics, resolve
 from stoix_like.experiment.config import MAX_EPISODES, MAX_SEED, EnvConfig
 from stoix_like.experiment.interrupts import Interrupts, in_background
 from stoix_like.experiment.run_directory import RunDirectory
@@ -52,10 +52,10 @@ def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
     _check_search(system, options)
     config = resolve.parse_run(system, saved, {"system": options.system})
     trained_on = catalogue.make_simulator(config.env)
-    simulator = _simulator(options.env, config.env, trained_on)
+    simulator = _simulator(system, options.env, config.env, trained_on)
     instance = system(config.system, config.network, trained_on.spec, config.num_envs)
 
-    compilation_cache.enable()
+    compilation.enable_cache()
     mesh = placement.make_mesh(jax.devices())
     shapes = jax.eval_shape(instance.init, np.zeros(2, np.uint32)).params
     abstract = placement.placed(shapes, jax.tree.map(lambda _: placement.SHARED, shapes), mesh)
@@ -65,7 +65,7 @@ def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
     evaluator = Evaluator(instance, simulator, mesh, episodes, mode, cap)
     seed = config.seed if options.seed is None else options.seed
     with Interrupts().handled() as interrupts:
-        program = in_background(evaluator.lower(abstract).compile)
+        program = compilation.start(evaluator.lower(abstract))
         params = checkpoints.restore(directory.checkpoints / str(step), {"params": abstract})
         played = in_background(lambda: evaluator.run(program.result(), params["params"], seed))
         returns, lengths, unfinished = interrupts.wait(played)
@@ -74,6 +74,7 @@ def evaluate(path: str, options: EvaluateOptions) -> dict[str, Any]:
     return {
         "system": config.system.name,
         "env": simulator.spec.id,
+        "backend": simulator.spec.backend,
         "step": step,
         "seed": seed,
         "greedy": options.greedy,
@@ -138,14 +139,17 @@ def _locate(path: str, choice: str | None) -> tuple[RunDirectory, int]:
     return directory, by_name[name]
 
 
-def _simulator(asked: EnvConfig, trained: EnvConfig, trained_on: Simulator) -> Simulator:
+def _simulator(
+    system: type[System], asked: EnvConfig, trained: EnvConfig, trained_on: Simulator
+) -> Simulator:
     """The run's own task, or the one asked for if its spaces are the same."""
     if asked == EnvConfig():
         return trained_on
     name = asked.name or trained.name
-    inherited = trained.kwargs if resolve.same_task(name, trained.name) else {}
-    changed = dataclasses.replace(asked, name=name, kwargs={**inherited, **asked.kwargs})
-    simulator = catalogue.make_simulator(changed)
+    same = resolve.same_task(name, trained.name)
+    base = trained if same else resolve.resolve(system, {"env": name}).env
+    precision = trained.precision if asked.precision == EnvConfig().precision else asked.precision
+    simulator = catalogue.make_simulator(EnvConfig(name, base.kwargs | asked.kwargs, precision))
     new, old = (
         f"observations of shape {spec.observation_shape} and {spec.actions} actions"
         for spec in (simulator.spec, trained_on.spec)

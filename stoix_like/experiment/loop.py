@@ -137,6 +137,7 @@ class Loop:
                 "eval/return": mean,
                 "eval/return_min": float(returns.min()),
                 "eval/return_max": float(returns.max()),
+                "eval/episodes": len(returns),
                 "eval/length": float(lengths.mean()),
                 "eval/unfinished": int(unfinished.sum()),
                 **({"eval/search": evaluator.mode.search} if evaluator.system.searches else {}),

@@ -1,5 +1,6 @@
 """All that is decided, and can be refused, before a run compiles or writes anything."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ def configure(
     run_dir = resolve.parse_run(system, {"run_dir": typed.get("run_dir")}).run_dir
     saved = RunDirectory.at(run_dir).read_config() if run_dir else None
     config = resolve.resolve(system, typed, saved)
-    return resolve.fit_devices(config, devices or jax.device_count(), typed, saved or {})
+    return resolve.fit_sizes(config, devices or jax.device_count(), typed, saved or {})
 
 
 def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None = None) -> Plan:
@@ -88,6 +89,8 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
         Mode(greedy=config.eval.greedy, search=config.eval.search),
         config.eval.max_steps,
     )
+    if config.system.anneal and (config.anneal_steps or math.inf) < config.total_steps:
+        notices.append(f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after.")
     plan = Plan(config, runtime, evaluator, notices)
     _require_room(plan)
     return plan

@@ -20,6 +20,7 @@ from stoix_like.experiment.presets import Layer
 
 # These change neither the learner state nor the experiment, so a resume may change them.
 ADJUSTABLE = ("total_steps", "run_dir", "stop_at_return", "eval.", "checkpoint.", "log.")
+FIXED = ("eval.search",)  # Scores with and without search could not be ranked together.
 
 
 def parse_run(system: type[System], *layers: Layer) -> RunConfig:
@@ -58,20 +59,23 @@ def resolve(system: type[System], typed: Layer, saved: Layer | None = None) -> R
     return dataclasses.replace(config, anneal_steps=config.anneal_steps or config.total_steps)
 
 
-def fit_devices(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig, list[str]]:
-    """Rounds sizes up so that they divide among the devices, unless they are set in `fixed`."""
+def fit_sizes(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig, list[str]]:
+    """Raises sizes until they suit the devices and `num_envs`, unless they are set in `fixed`."""
     fixed_keys = {key for layer in fixed for key in _keys(layer)}
     notices = []
     for key, size, declared in list(walk(config)):
-        if not declared.get("split") or size % devices == 0:
+        if not declared.get("split"):
             continue
-        fitting = size + -size % devices
+        least = config.system.least_sizes(config.num_envs).get(key.removeprefix("system."), 0)
+        if size < least:
+            fitting, fault = least, f"is too small for num_envs={config.num_envs}"
+        elif size % devices:
+            fitting, fault = size + -size % devices, f"does not divide over {devices} devices"
+        else:
+            continue
         if key in fixed_keys:
-            raise UsageError(
-                f"{key}={size} does not divide over {devices} devices. The next that does is"
-                f" {key}={fitting}."
-            )
-        notices.append(f"{key} is rounded up from {size} to {fitting} to fit {devices} devices.")
+            raise UsageError(f"{key}={size} {fault}. The next that fits is {key}={fitting}.")
+        notices.append(f"{key}={size} {fault}, so it is rounded up to {fitting}.")
         config = replaced(config, key, fitting)
     return config, notices
 
@@ -94,7 +98,7 @@ def _resumed(config: RunConfig, saved: RunConfig) -> RunConfig:
     changes = [
         f"{key}={new} (it has {old})"
         for (key, new, _), (_, old, _) in zip(walk(config), walk(saved), strict=True)
-        if new != old and not key.startswith(ADJUSTABLE)
+        if new != old and (key in FIXED or not key.startswith(ADJUSTABLE))
     ]
     if changes:
         raise UsageError(

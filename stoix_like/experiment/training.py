@@ -1,7 +1,6 @@
 """A run from launch to summary: claims its folder, compiles, loops, and records how it ended."""
 
 import contextlib
-import functools
 import secrets
 import shlex
 import time
@@ -13,9 +12,9 @@ from jax.stages import Compiled
 from stoix_like.core.errors import RunError
 from stoix_like.core.records import LearnerState
 from stoix_like.core.system import System
-from stoix_like.experiment import checkpoints, compilation_cache, metrics, provenance, sinks
+from stoix_like.experiment import checkpoints, compilation, metrics, provenance, sinks
 from stoix_like.experiment.console import Console, duration, score
-from stoix_like.experiment.interrupts import Interrupted, Interrupts, in_background
+from stoix_like.experiment.interrupts import Interrupted, Interrupts
 from stoix_like.experiment.loop import Loop
 from stoix_like.experiment.plan import Plan, make_plan
 from stoix_like.experiment.presets import Layer
@@ -63,7 +62,7 @@ class Launch:
             f"{self.plan.title}, {self.plan.config.total_steps:,} steps",
             {**self.plan.overview(), "run_dir": f"{self.directory.path}{resuming}"},
         )
-        for notice in filter(None, [*self.plan.notices, compilation_cache.enable()]):
+        for notice in filter(None, [*self.plan.notices, compilation.enable_cache()]):
             self.console.say(notice)
         try:
             self._train()
@@ -95,13 +94,9 @@ class Launch:
     def _prepare(self) -> tuple[LearnerState, Compiled, Compiled]:
         """Each program compiles in a thread of its own while the next is traced, longest first."""
         runtime, abstract = self.plan.runtime, self.plan.runtime.abstract_state
-        advance = in_background(runtime.lower_advance().compile)
-        init = None
-        if not self.loop.step:  # It runs once, so on a CPU optimising it costs more than it saves.
-            on_cpu = self.plan.devices[0].platform == "cpu"
-            options = {"xla_backend_optimization_level": 0} if on_cpu else {}
-            init = in_background(functools.partial(runtime.lower_init().compile, options))
-        evaluate = in_background(self.plan.evaluator.lower(abstract.params).compile)
+        advance = compilation.start(runtime.lower_advance())
+        init = None if self.loop.step else compilation.start(runtime.lower_init(), runs_once=True)
+        evaluate = compilation.start(self.plan.evaluator.lower(abstract.params))
         if init:
             state = runtime.init(self.interrupts.wait(init), self.plan.config.seed)
         else:
@@ -131,16 +126,14 @@ class Launch:
 
                 curve.draw(lines, self.plan.title, self.directory.curve)
                 self._record(status)
-            self.console.table(heading, self._summary(status))
+            self.console.table(heading, self._summary(status, lines))
 
-    def _summary(self, status: str) -> dict[str, str]:
+    def _summary(self, status: str, lines: list[metrics.Line]) -> dict[str, str]:
         rows, path = {}, str(self.directory.path)
         if returns := self.loop.returns:
             last, best = max(returns), checkpoints.best_first(list(returns), returns)[0]
-            rows["return"] = (
-                f"{score(returns[last])} over {self.plan.config.eval.episodes} episodes"
-                + self.plan.evaluated
-            )
+            episodes = next(x["eval/episodes"] for x in reversed(lines) if "eval/episodes" in x)
+            rows["return"] = f"{score(returns[last])} over {episodes} episodes{self.plan.evaluated}"
             if best != last:
                 rows["return"] += f" (best: {score(returns[best])} at step {best:,})"
         if steps := checkpoints.saved_steps(self.directory.checkpoints):

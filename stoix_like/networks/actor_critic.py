@@ -29,7 +29,7 @@ class _Actor(nn.Module):
             self.actor_torso = layers.MLP(config, config.torso)
             self.critic_torso = layers.MLP(config, config.torso)
         head = layers.CategoricalHead if isinstance(actions, Discrete) else layers.GaussianHead
-        self.action_head = head(config, actions.size)
+        self.action_head: nn.Module = head(config, actions.size)
 
     def policy_and_features(self, obs: Observation) -> tuple[Policy, Array]:
         """The policy at `obs`, and the input of the critic's head."""

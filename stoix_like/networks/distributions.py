@@ -165,15 +165,9 @@ class SquashedGaussian(NamedTuple):
         return self
 
     def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
-        """`count` samples, and their equal log prior masses.
-
-        They come in mirrored pairs, scaled to have exactly the policy's mean and variance. So
-        where the critic has no preference, the M-step finds no gradient instead of noise.
-        """
-        half = jax.random.normal(key, (count // 2, *self.mean.shape))
-        noise = jnp.concatenate([half, -half, jnp.zeros((count % 2, *self.mean.shape))])
-        noise *= jax.lax.rsqrt((noise**2).mean(0) + 1e-12)
-        return self.mean + self.scale * noise, jnp.full(noise.shape[:-1], -math.log(count))
+        """`count` samples, and their equal log prior masses."""
+        actions = self._mirrored(key, count, exact_variance=True)
+        return actions, jnp.full(actions.shape[:-1], -math.log(count))
 
     def smoothed_candidates(
         self, key: Key, count: int, fraction: Array | float
@@ -182,7 +176,7 @@ class SquashedGaussian(NamedTuple):
 
         Where tanh saturates the critic is flat, and only this pulls the mean back.
         """
-        actions, _ = self.candidates(key, count)
+        actions = self.spread(key, count)
         log_uniform = -2 * jnp.logaddexp(actions, -actions).sum(-1)  # As a density over u.
         return actions, jax.nn.log_softmax(fraction * (log_uniform - self.log_prob(actions)), 0)
 
@@ -192,7 +186,8 @@ class SquashedGaussian(NamedTuple):
         return self
 
     def spread(self, key: Key, count: int) -> Array:
-        return self.candidates(key, count)[0]
+        """A lone pair keeps its own variance, or the scale could never be learnt from it."""
+        return self._mirrored(key, count, exact_variance=count > 2)
 
     def favourite(self, actions: Array, weights: Array) -> Array:
         return actions[weights.argmax()]
@@ -212,3 +207,14 @@ class SquashedGaussian(NamedTuple):
             "mean": 0.5 * ((self.mean - old.mean) / old.scale) ** 2,
             "scale": 0.5 * (ratio**2 - 1) - jnp.log(ratio),
         }
+
+    def _mirrored(self, key: Key, count: int, exact_variance: bool) -> Array:
+        """Samples in mirrored pairs, which have exactly the policy's mean.
+
+        With its variance too, equal scores give the M-step no gradient instead of noise.
+        """
+        half = jax.random.normal(key, (count // 2, *self.mean.shape))
+        noise = jnp.concatenate([half, -half, jnp.zeros((count % 2, *self.mean.shape))])
+        if exact_variance:
+            noise *= jax.lax.rsqrt((noise**2).mean(0) + 1e-12)
+        return self.mean + self.scale * noise

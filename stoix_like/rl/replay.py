@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flashbax.buffers import trajectory_buffer
 
 from stoix_like.core.collectives import device_share
-from stoix_like.core.errors import UsageError
 from stoix_like.core.records import Key, Tree
 from stoix_like.core.settings import setting
 from stoix_like.core.system import SystemConfig
@@ -23,27 +22,32 @@ class ReplayConfig(SystemConfig):
     sequence_length: int = setting(1, "Steps of each window that are trained on.", least=1)
     tau: float = setting(0.05, "How far the target moves when it is updated.", above=0, most=1)
 
+    @property
+    def window_length(self) -> int:
+        return self.sequence_length
+
+    def least_sizes(self, num_envs: int) -> dict[str, int]:
+        return {"buffer_size": max(self.rollout_length, self.window_length) * num_envs}
+
 
 @dataclass(frozen=True)
 class Replay:
     """Sizes are global. A device adds to, and samples from, the rings of its own environments."""
 
-    size: int
+    config: ReplayConfig
     num_envs: int
-    rollout_length: int
-    window_length: int
 
-    def __post_init__(self) -> None:
-        needed = max(self.rollout_length, self.window_length) * self.num_envs
-        if self.size < needed:
-            raise UsageError(
-                f"system.buffer_size={self.size} is too small: it must hold a rollout and a window"
-                f" for each of num_envs={self.num_envs} environments, which is {needed} steps."
-            )
+    @property
+    def warmup_rollouts(self) -> int:
+        """Learning starts with the rollout that completes `warmup_steps`, and a whole window."""
+        config = self.config
+        per_env = max(config.warmup_steps / self.num_envs, config.window_length)
+        return math.ceil(per_env / config.rollout_length) - 1
 
     def init(self, step: Tree) -> Tree:
         """Empty rings for steps like `step`."""
-        state = trajectory_buffer.init(step, self.num_envs, math.ceil(self.size / self.num_envs))
+        length = math.ceil(self.config.buffer_size / self.num_envs)
+        state = trajectory_buffer.init(step, self.num_envs, length)
         # Flashbax starts with a weakly typed index, and with memory that JAX need not clear.
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state)
 
@@ -51,17 +55,10 @@ class Replay:
         """`steps` is [time, environments]."""
         return trajectory_buffer.add(state, _swap_axes(steps))
 
-    def sample(self, state: Tree, key: Key, count: int) -> Tree:
-        """This device's share of `count` windows, as [time, windows]."""
-        sample = trajectory_buffer.sample(
-            state, key, device_share(count), self.window_length, period=1
-        )
-        return _swap_axes(sample.experience)
-
-    def rollouts_to_fill(self, steps: int) -> int:
-        """How many rollouts it takes to add `steps` steps, and at least one whole window."""
-        per_env = max(steps / self.num_envs, self.window_length)
-        return math.ceil(per_env / self.rollout_length)
+    def sample(self, state: Tree, key: Key) -> Tree:
+        """This device's share of a batch of windows, as [time, windows]."""
+        count, length = device_share(self.config.batch_size), self.config.window_length
+        return _swap_axes(trajectory_buffer.sample(state, key, count, length, period=1).experience)
 
 
 def _swap_axes(tree: Tree) -> Tree:
