@@ -12,9 +12,10 @@ from typing import Any
 import jax
 
 from benchmarks.measure import save, train
+from stoix_like.config.catalogue import make_task
+from stoix_like.config.schema import EnvConfig
 from stoix_like.core.records import Tree
-from stoix_like.experiment.catalogue import make_simulator
-from stoix_like.experiment.config import EnvConfig
+from stoix_like.core.simulator import Simulator
 from stoix_like.runtime import episodes
 
 CARTPOLE = "env=gymnax/cartpole eval.every_steps=0"
@@ -37,7 +38,8 @@ RUNS = {
 
 def brax_resets(envs: int = 128, steps: int = 500) -> dict[str, float]:
     """Hopper under random actions, where nearly every step ends some episode."""
-    simulator = make_simulator(EnvConfig("brax/hopper", {"backend": "spring"}))
+    simulator = make_task(EnvConfig("brax/hopper", {"backend": "spring"}))
+    assert isinstance(simulator, Simulator)
     keys = jax.random.split(jax.random.PRNGKey(0), envs)
     actions = jax.random.uniform(keys[0], (steps, envs, simulator.spec.actions.size), minval=-1)
     start, _ = jax.jit(episodes.start, static_argnums=(0, 2))(simulator, keys[0], envs)

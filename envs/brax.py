@@ -10,16 +10,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from stoix_like.core.environment import Box, EnvSpec, Outcome
+from stoix_like.core.environment import Camera, EnvSpec, Outcome
 from stoix_like.core.errors import UsageError
 from stoix_like.core.names import find_task
 from stoix_like.core.records import Key, Tree
+from stoix_like.core.spaces import Box
 
 from .arguments import parameter_names, refuse_unknown
+from .observed import traced_space
+from .success import reported_success
 
 with contextlib.redirect_stdout(io.StringIO()):  # It reports optional GPU back ends as missing.
     import mujoco
     from brax import envs as brax_envs
+    from brax.envs.wrappers import training
 
 EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
 
@@ -29,20 +33,40 @@ class BraxEnvironment:
         self._env = env
         self._reset = jax.jit(env.reset)  # Traced once, though three programs call it.
         self._step = jax.jit(env.step)
-        obs = self._reset.eval_shape(np.zeros(2, np.uint32)).obs
-        if isinstance(obs, Mapping):
-            raise UsageError(f"{name}'s observation must be one array, not a dictionary.")
+        observations = traced_space(self._reset.eval_shape(np.zeros(2, np.uint32)).obs)
         high = np.ones(env.action_size, np.float32)
         backend = getattr(env, "backend", None)
-        self.spec = EnvSpec("brax", name, obs.shape, Box(-high, high), time_limit, backend)
+        self.spec = EnvSpec("brax", name, observations, Box(-high, high), time_limit, backend)
 
     def reset(self, key: Key) -> tuple[Tree, Outcome]:
         state = self._reset(key)
         return state, Outcome(state.obs)
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
+        if "rng" in state.info:  # Left there, it would let a search foresee the real noise.
+            state = state.replace(info={**state.info, "rng": key})
         state = self._step(state, action)
-        return state, Outcome(state.obs, state.reward, terminated=state.done)
+        success = reported_success(state.metrics, state.info)
+        return state, Outcome(state.obs, state.reward, state.done, success=success)
+
+    def camera(self) -> Camera | None:
+        from .cameras import brax_camera
+
+        return brax_camera(self._env) if hasattr(self._env, "sys") else None
+
+
+def unwrapped(env: Any) -> tuple[Any, int]:
+    """`env` without the wrappers that `brax.envs.create` adds, and the time limit that they set."""
+    time_limit = EPISODE_LENGTH
+    while isinstance(
+        env, training.AutoResetWrapper | training.VmapWrapper | training.EpisodeWrapper
+    ):
+        if isinstance(env, training.EpisodeWrapper):
+            if env.action_repeat != 1:
+                raise UsageError("Brax's action_repeat is not supported. Use n_frames instead.")
+            time_limit = env.episode_length
+        env = env.env
+    return env, time_limit
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> BraxEnvironment:

@@ -5,17 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stoix_like.core.environment import Box, Discrete, EnvSpec, Outcome
+from stoix_like.core.environment import Camera, EnvSpec, Outcome
 from stoix_like.core.errors import UsageError
 from stoix_like.core.names import find_task
 from stoix_like.core.records import Key, Tree
+from stoix_like.core.spaces import Box, Discrete
 
 from .arguments import parameter_names, refuse_unknown
 from .deferred import deferred_imports
+from .observed import traced_space
+from .success import reported_success
 
 with deferred_imports("seaborn", "matplotlib.pyplot"):  # Nine tenths of gymnax's import time.
     import gymnax
@@ -25,29 +27,30 @@ with deferred_imports("seaborn", "matplotlib.pyplot"):  # Nine tenths of gymnax'
 class GymnaxEnvironment:
     def __init__(self, name: str, env: Any, params: Any) -> None:
         self._env, self._params = env, params
-        space = env.observation_space(params)
-        self._categories = space.n if isinstance(space, spaces.Discrete) else None
-        # Traced, since some tasks declare another shape than the one they return.
-        first = jax.eval_shape(self.reset, np.zeros(2, np.uint32))[1].observation
+        if isinstance(declared := env.observation_space(params), spaces.Discrete):
+            observations = Discrete(int(declared.n))
+        else:
+            first, _ = jax.eval_shape(
+                lambda key: env.reset_env(key, params), np.zeros(2, np.uint32)
+            )
+            observations = traced_space(first)
         actions = _actions(name, env.action_space(params))
-        self.spec = EnvSpec("gymnax", name, first.shape, actions, int(params.max_steps_in_episode))
+        self.spec = EnvSpec("gymnax", name, observations, actions, int(params.max_steps_in_episode))
 
     def reset(self, key: Key) -> tuple[Tree, Outcome]:
         obs, state = self._env.reset_env(key, self._params)
-        return state, Outcome(self._view(obs))
+        return state, Outcome(obs)
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
         # Not `step`, which also pays for a reset every time.
-        obs, state, reward, terminated, _ = self._env.step_env(key, state, action, self._params)
+        obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
         truncated = self._env.is_truncated(state, self._params)
-        return state, Outcome(self._view(obs), reward, terminated, truncated)
+        return state, Outcome(obs, reward, terminated, truncated, success=reported_success(info))
 
-    def _view(self, obs: Tree) -> Array:
-        if self._categories is not None:
-            return jax.nn.one_hot(obs, self._categories)
-        if not jax.tree_util.all_leaves([obs]):
-            raise UsageError("the observation must be one array, not a structure of several.")
-        return jnp.asarray(obs)
+    def camera(self) -> Camera | None:
+        from .cameras import gymnax_camera
+
+        return gymnax_camera(self._env, self._params)
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> GymnaxEnvironment:

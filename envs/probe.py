@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stoix_like.core.environment import Box, Discrete, EnvSpec, Outcome
+from stoix_like.core.environment import EnvSpec, Outcome
 from stoix_like.core.names import find_task
 from stoix_like.core.records import Key
+from stoix_like.core.spaces import Box, Discrete, Numbers
 
 from .arguments import parameter_names, refuse_unknown
 
@@ -36,7 +37,7 @@ class Probe:
         self._scale, self._shift = observation_scale, observation_shift
         high = np.ones(1, np.float32)
         actions = Box(-high, high) if continuous else Discrete(self.choices)
-        self.spec = EnvSpec("probe", self.name, (1,), actions, self.time_limit)
+        self.spec = EnvSpec("probe", self.name, Numbers((1,)), actions, self.time_limit)
 
     def reset(self, key: Key) -> tuple[Array, Outcome]:
         state = jnp.int32(0)
@@ -125,7 +126,31 @@ class Endless(Counter):
     name, time_limit = "endless", None
 
 
-PROBES = {probe.name: probe for probe in (Counter, Forever, Detour, Masked, Lottery, Endless)}
+class Recall(Probe):
+    """The first observation is a cue, -1 or 1. The sixth step pays 1 for choice 0 or 1 to match.
+
+    The other observations are 0, so without memory the best return is 0.5.
+    """
+
+    name, delay = "recall", 6
+
+    def reset(self, key: Key) -> tuple[Array, Outcome]:
+        state = jax.random.bernoulli(key).astype(jnp.int32)  # The cue, plus twice the steps.
+        return state, Outcome(self._view(state))
+
+    def step(self, state: Array, action: Array, key: Key) -> tuple[Array, Outcome]:
+        state, outcome = super().step(state, action, key)
+        return state, outcome._replace(success=outcome.reward != 0)
+
+    def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        last = state // 2 == self.delay - 1
+        return state + 2, last & (choice == state % 2), last
+
+    def _view(self, state: Array) -> Array:
+        return super()._view(jnp.where(state < 2, 2 * state - 1, 0))
+
+
+PROBES = {x.name: x for x in (Counter, Forever, Detour, Masked, Lottery, Endless, Recall)}
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> Probe:

@@ -6,19 +6,84 @@ keys and files. Everything else is internal.
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from stoix_like.core.system import System
+    from stoix_like.api import Run, load_policy, train
+    from stoix_like.core.environment import Environment, EnvSpec, Outcome
+    from stoix_like.core.errors import RunError, UsageError
+    from stoix_like.core.records import Agent, Observation, Rollout
+    from stoix_like.core.settings import setting
+    from stoix_like.core.spaces import Box, Discrete, Image, MultiDiscrete, Numbers
+    from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+    from stoix_like.networks.actor_critic import ActorValue
+    from stoix_like.policies.policy import Policy
+    from stoix_like.rl.actor_critic import ActorCritic
+    from stoix_like.rl.learner import Optimiser, Params
+    from stoix_like.rl.returns import lambda_returns
 
-__all__ = ["__version__", "main"]
 __version__ = "0.1.0"
+__all__ = [
+    "ActorCritic",
+    "ActorValue",
+    "Agent",
+    "Box",
+    "Discrete",
+    "EnvSpec",
+    "Environment",
+    "Image",
+    "Mode",
+    "MultiDiscrete",
+    "NetworkConfig",
+    "Numbers",
+    "Observation",
+    "Optimiser",
+    "Outcome",
+    "Params",
+    "Policy",
+    "Rollout",
+    "Run",
+    "RunError",
+    "System",
+    "SystemConfig",
+    "UsageError",
+    "__version__",
+    "lambda_returns",
+    "load_policy",
+    "main",
+    "setting",
+    "train",
+]
 
 # A wheel has `envs` and `configs` inside this package. In a checkout they lie beside it.
 _here = Path(__file__).parent
 if not (_here / "envs").is_dir():
     __path__.append(str(_here.parent))
+
+_HOMES = {
+    "api": "Run load_policy train",
+    "core.environment": "Environment EnvSpec Outcome",
+    "core.errors": "RunError UsageError",
+    "core.records": "Agent Observation Rollout",
+    "core.settings": "setting",
+    "core.spaces": "Box Discrete Image MultiDiscrete Numbers",
+    "core.system": "Mode NetworkConfig System SystemConfig",
+    "networks.actor_critic": "ActorValue",
+    "policies.policy": "Policy",
+    "rl.actor_critic": "ActorCritic",
+    "rl.learner": "Optimiser Params",
+    "rl.returns": "lambda_returns",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name is imported when it is first used, so that `--help` and workers start quickly."""
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def main(system: type[System]) -> NoReturn:

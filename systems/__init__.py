@@ -1,20 +1,22 @@
 """The algorithms, one in each module. Run one with `python -m systems.NAME`."""
 
 import importlib.util
+import os
 import pkgutil
+import signal
 import sys
 
 # A `systems` folder of the user's own adds to this package instead of being hidden by it.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 
-def _refuse_misspelt_system() -> None:
-    """Python itself would answer `python -m systems.mppo` with status 1 and no suggestion."""
-    if sys.argv[:1] != ["-m"]:  # It is "-m" only while Python looks for the module to run.
-        return
-    module = sys.orig_argv[-len(sys.argv)].removeprefix("-m")
+def _prepare_to_run(module: str) -> None:
     package, _, name = module.partition(".")
-    if package == __name__ and name.isidentifier() and not importlib.util.find_spec(module):
+    if package != __name__ or not name.isidentifier():
+        return
+    for number in (signal.SIGINT, signal.SIGTERM):  # During the imports there is nothing to save.
+        signal.signal(number, lambda received, _: os._exit(128 + received))
+    if not importlib.util.find_spec(module):  # Python itself would make no suggestion.
         from stoix_like.core.errors import unknown
 
         error = unknown("system", name, (found.name for found in pkgutil.iter_modules(__path__)))
@@ -22,4 +24,5 @@ def _refuse_misspelt_system() -> None:
         sys.exit(2)
 
 
-_refuse_misspelt_system()
+if sys.argv[:1] == ["-m"]:  # It is "-m" only while Python looks for the module to run.
+    _prepare_to_run(sys.orig_argv[-len(sys.argv)].removeprefix("-m"))

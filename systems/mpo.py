@@ -17,16 +17,18 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
+from stoix_like.core.encoding import blank_action, blank_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
-from stoix_like.core.simulator import World, blank_action, blank_observation
-from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+from stoix_like.core.simulator import World
+from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorQ
 from stoix_like.networks.distributions import Policy
 from stoix_like.networks.statistics import normalised
 from stoix_like.rl import returns
+from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.critics import CategoricalCritic, Critic, ScalarCritic, Target
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
 from stoix_like.rl.learner import Optimiser, OptStates, Params
@@ -48,10 +50,13 @@ class MPOConfig(ReplayConfig, DualConfig):
         (-5.0, 5.0), "First and last atom: in deviations if `normalise_values`, else in returns."
     )
     target_period: int = setting(1, "Gradient steps between target updates.", least=1)
+    burn_in: int = setting(0, "Steps before a window that only refresh its memory.", least=0)
 
-    num_samples: int = setting(8, "Continuous actions scored per state in the E-step.", least=2)
+    num_samples: int = setting(
+        8, "Actions drawn per state in the E-step, unless Discrete.", least=2
+    )
     value_samples: int = setting(
-        2, "Continuous actions averaged in a bootstrap value; 1 is the mean action.", least=1
+        2, "Such actions averaged in a bootstrap value; 1 is a Gaussian's mean.", least=1
     )
     exploration: float = setting(
         0.05, "How far the E-step's prior is moved towards uniform.", least=0, most=1
@@ -59,7 +64,7 @@ class MPOConfig(ReplayConfig, DualConfig):
 
     @property
     def window_length(self) -> int:
-        return self.sequence_length + self.n_step - 1
+        return self.burn_in + self.sequence_length + self.n_step - 1
 
     def __post_init__(self) -> None:
         if self.critic == "categorical" and self.returns == "retrace":
@@ -80,10 +85,10 @@ class Step(NamedTuple):
     reward: Array  # []
     done: Array  # [] terminated
     truncated: Array  # []
-    next_obs: Observation  # before any reset
+    next_obs: Observation  # before any reset; stored without its memory
 
 
-class MPO(System[MPOConfig]):
+class MPO(ActorCritic[MPOConfig]):
     Config = MPOConfig
 
     def __init__(
@@ -104,27 +109,26 @@ class MPO(System[MPOConfig]):
         config, spec = self.config, self.spec
         weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
         params = Params.initial(weights, duals, config, spec)
-        action = blank_action(spec)
-        obs, number, flag = blank_observation(self.spec), jnp.float32(0), jnp.bool(False)
-        buffer = self.replay.init(Step(obs, action, number, number, flag, flag, obs))
-        return Agent(params, Optimiser(config).init(params), buffer)
+        obs, number, flag = blank_observation(spec), jnp.float32(0), jnp.bool(False)
+        first = obs._replace(memory=self.blank_memory())
+        step = Step(first, blank_action(spec), number, number, flag, flag, obs)
+        return Agent(params, Optimiser(config).init(params), self.replay.init(step))
 
     def act(
-        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
     ) -> tuple[Array, Tree]:
-        policy, _ = self.forward(params, params.ac_params, obs)
+        policy = self.policy(params, obs, mode)
         if mode.training:
             policy = policy.smoothed(self.config.exploration)
-        action = policy.mode() if mode.greedy else policy.sample(key)
+        action = choose(policy, key, mode)
         return policy.squash(action), (action, policy.log_prob(action))
 
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
         obs, (action, log_prob), reward, terminated, truncated, next_obs, _ = rollout
+        next_obs = next_obs._replace(memory=None)
         steps = Step(obs, action, log_prob, reward, terminated, truncated, next_obs)
-        return agent._replace(
-            params=agent.params.with_observations(obs),
-            buffer_state=self.replay.add(agent.buffer_state, steps),
-        )
+        buffer = self.replay.add(agent.buffer_state, steps)
+        return super().remember(agent._replace(buffer_state=buffer), rollout)
 
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array
@@ -141,21 +145,34 @@ class MPO(System[MPOConfig]):
         """One gradient step."""
         config, (params, opt_states) = self.config, state
         window = self.replay.sample(buffer, keys[0])
+        # A resume abandons the episodes that it cannot restore, and no flag marks those ends.
+        abandoned = jnp.roll(window.obs.step_count == 0, -1, 0) & ~window.done
+        window = window._replace(truncated=window.truncated | abandoned)
+        window, memory = self.burnt_in(params, window)
         estimate = self.retrace_target if config.returns == "retrace" else self.n_step_target
         target = estimate(params, window, keys[1])
         params = params.with_returns(target.mean(), self.critic, config.value_rate)
-        loss = functools.partial(self.loss, params, self.trained(window), target, keys[2])
+        batch = self.trained(window)
+        loss = functools.partial(self.loss, params, batch, target, keys[2], memory=memory)
         params, opt_states, metrics = optimiser.step(loss, params, opt_states)
         due = opt_states.gradient_steps % config.target_period == 0
         return (params.with_target_moved(config.tau * due), opt_states), metrics
 
     def loss(
-        self, params: Params, batch: Step, target: Target, key: Key, weights: Tree, duals: Duals
+        self,
+        params: Params,
+        batch: Step,
+        target: Target,
+        key: Key,
+        weights: Tree,
+        duals: Duals,
+        memory: Tree = None,
     ) -> tuple[Array, Metrics]:
         """The whole loss, as a function of the online `weights` and `duals` alone."""
         config = self.config
         params, target = jax.lax.stop_gradient((params, target))
-        policy, q = self.forward(params, weights, batch.obs)
+        memory, _ = self.unroll(params, weights, batch.obs._replace(memory=memory))
+        policy, q = self.forward(params, weights, batch.obs._replace(memory=memory))
         old_policy, old_q = self.forward(params, params.target_ac_params, batch.obs)
 
         standard = target._replace(atoms=params.units.to_standard(target.atoms))
@@ -210,6 +227,22 @@ class MPO(System[MPOConfig]):
         actions, log_prior = policy.candidates(key, self.config.value_samples)
         future = self.critic.mixture(q(actions), jnp.exp(log_prior))
         return future._replace(atoms=params.units.to_value(future.atoms))
+
+    def burnt_in(self, params: Params, window: Step) -> tuple[Step, Tree]:
+        """The window after its burn-in with the target's memory, and the online network's memory.
+
+        Both start from the state stored when acting (Kapturowski et al. 2019, R2D2).
+        """
+        before, after = self.unroll(params, params.target_ac_params, window.obs)
+        lead = jax.tree.map(lambda x: x[: self.config.burn_in + 1], window.obs)
+        online, _ = self.unroll(params, params.ac_params, lead)
+        window = window._replace(
+            obs=window.obs._replace(memory=before), next_obs=window.next_obs._replace(memory=after)
+        )
+        return jax.tree.map(lambda x: x[self.config.burn_in :], (window, online))
+
+    def unroll(self, params: Params, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
+        return self.network.unroll(weights, normalised(obs, params.observation_stats))
 
     def forward(
         self, params: Params, weights: Tree, obs: Observation

@@ -13,10 +13,10 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
-from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorValue
-from stoix_like.networks.statistics import normalised
 from stoix_like.rl import on_policy
+from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.learner import Optimiser, Params
 from stoix_like.rl.on_policy import Batch, OnPolicyConfig
 
@@ -27,7 +27,7 @@ class PPOConfig(OnPolicyConfig):
     clip: float = setting(0.2, "How far from 1 a probability ratio is worth moving.", above=0)
 
 
-class PPO(System[PPOConfig]):
+class PPO(ActorCritic[PPOConfig]):
     Config = PPOConfig
 
     def __init__(
@@ -41,14 +41,11 @@ class PPO(System[PPOConfig]):
         return Agent(params, Optimiser(self.config).init(params))
 
     def act(
-        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
     ) -> tuple[Array, Tree]:
-        policy, _ = self.network.bind(params.ac_params)(normalised(obs, params.observation_stats))
-        action = policy.mode() if mode.greedy else policy.sample(key)
+        policy = self.policy(params, obs, mode)
+        action = choose(policy, key, mode)
         return policy.squash(action), (action, policy.log_prob(action))
-
-    def remember(self, agent: Agent, rollout: Rollout) -> Agent:
-        return agent._replace(params=agent.params.with_observations(rollout.obs))
 
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array

@@ -17,15 +17,17 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
+from stoix_like.core.encoding import blank_action, blank_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.records import Agent, EpisodeMetrics, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
-from stoix_like.core.simulator import World, blank_action, blank_observation
-from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+from stoix_like.core.simulator import World
+from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorValue
 from stoix_like.networks.distributions import Policy
 from stoix_like.networks.statistics import normalised
+from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.critics import ScalarCritic, Units
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
 from stoix_like.rl.learner import Optimiser, OptStates, Params
@@ -75,7 +77,7 @@ class Step(NamedTuple):
     next_obs: Observation | None  # before any reset
 
 
-class SPO(System[SPOConfig]):
+class SPO(ActorCritic[SPOConfig]):
     Config = SPOConfig
     searches = True
 
@@ -83,6 +85,11 @@ class SPO(System[SPOConfig]):
         self, config: SPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int
     ) -> None:
         super().__init__(config, network, spec, num_envs)
+        if network.memory:
+            raise UsageError(
+                f"spo has no memory (network={network.memory}): its search sees the simulator's"
+                " hidden state anyway. Use mpo, vmpo or ppo."
+            )
         self.network = ActorValue(network, spec)
         self.replay = Replay(config, num_envs)
 
@@ -103,12 +110,12 @@ class SPO(System[SPOConfig]):
         return Agent(params, Optimiser(config).init(params), self.replay.init(step))
 
     def act(
-        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
     ) -> tuple[Array, Tree]:
-        config, guide = self.config, functools.partial(self.forward, params, params.ac_params)
+        config, guide = self.config, functools.partial(self.forward, params, params.acting(mode))
         policy, value = guide(obs)
-        if not (mode.training or mode.search):
-            return policy.squash(policy.mode() if mode.greedy else policy.sample(key)), None
+        if world is None or not (mode.training or mode.search):
+            return policy.squash(choose(policy, key, mode)), None
 
         noise_key, search_key, choice_key = jax.random.split(key, 3)
         if mode.training:
@@ -124,11 +131,10 @@ class SPO(System[SPOConfig]):
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
         obs, searched, reward, done, truncated, next_obs, info = rollout
         successor = next_obs if self.config.store_next_obs else None
+        info = info._replace(success=None)
         steps = Step._make([obs, *searched, reward, done, truncated, info, successor])
-        return agent._replace(
-            params=agent.params.with_observations(obs),
-            buffer_state=self.replay.add(agent.buffer_state, steps),
-        )
+        buffer = self.replay.add(agent.buffer_state, steps)
+        return super().remember(agent._replace(buffer_state=buffer), rollout)
 
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array

@@ -17,10 +17,10 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
-from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorValue
-from stoix_like.networks.statistics import normalised
 from stoix_like.rl import on_policy
+from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
 from stoix_like.rl.learner import Optimiser, Params
 from stoix_like.rl.on_policy import Batch, OnPolicyConfig
@@ -33,7 +33,7 @@ class VMPOConfig(OnPolicyConfig, DualConfig):
     target_period: int = setting(1, "Rollouts between refreshes of the target policy.", least=1)
 
 
-class VMPO(System[VMPOConfig]):
+class VMPO(ActorCritic[VMPOConfig]):
     Config = VMPOConfig
 
     def __init__(
@@ -48,16 +48,15 @@ class VMPO(System[VMPOConfig]):
         params = Params.initial(weights, duals, config, spec)
         return Agent(params, Optimiser(config).init(params))
 
-    def act(
-        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World
-    ) -> tuple[Array, Tree]:
-        weights = params.target_ac_params if mode.training else params.ac_params
-        policy, _ = self.network.bind(weights)(normalised(obs, params.observation_stats))
-        action = policy.mode() if mode.greedy else policy.sample(key)
-        return policy.squash(action), (action, policy)  # So learning never runs the target again.
+    def acting_weights(self, params: Params, mode: Mode) -> Tree:
+        return params.target_ac_params if mode.training else params.acting(mode)
 
-    def remember(self, agent: Agent, rollout: Rollout) -> Agent:
-        return agent._replace(params=agent.params.with_observations(rollout.obs))
+    def act(
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
+    ) -> tuple[Array, Tree]:
+        policy = self.policy(params, obs, mode)
+        action = choose(policy, key, mode)
+        return policy.squash(action), (action, policy)  # So learning never runs the target again.
 
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array

@@ -15,13 +15,15 @@ import orbax.checkpoint as ocp
 
 from stoix_like.cli import tools, train
 from stoix_like.cli.exit import status_of
+from stoix_like.config import catalogue
+from stoix_like.config.schema import EnvConfig
+from stoix_like.core.encoding import blank_observation
 from stoix_like.core.settings import parse
-from stoix_like.core.simulator import Simulator, blank_observation
+from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import NetworkConfig, System
-from stoix_like.experiment import catalogue
-from stoix_like.experiment.config import EnvConfig
 from stoix_like.runtime import placement
-from stoix_like.runtime.anakin import MAX_ITERATIONS, Anakin
+from stoix_like.runtime.anakin import Anakin
+from stoix_like.runtime.base import MAX_ITERATIONS
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_PATHS = (ROOT / "tests/data/reference_paths.txt").read_text().splitlines()
@@ -55,7 +57,7 @@ def on_devices(function, devices=1, inputs=placement.SHARED):
 
 
 def simulator(name, **kwargs):
-    return catalogue.make_simulator(EnvConfig(name, kwargs))
+    return catalogue.make_task(EnvConfig(name, kwargs))
 
 
 SMALL = {

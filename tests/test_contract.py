@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from stoix_like.config.catalogue import SYSTEMS, find_system
 from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode
-from stoix_like.experiment.catalogue import SYSTEMS, find_system
 from stoix_like.experiment.training import train
 from stoix_like.networks.statistics import normalised
 from stoix_like.runtime.evaluator import Evaluator

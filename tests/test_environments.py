@@ -144,14 +144,14 @@ def test_the_simulator_has_its_own_matrix_precision(precision):
     assert ("HIGHEST" in program) == (precision == "highest")
 
 
-def test_a_discrete_observation_is_one_hot():
+def test_a_discrete_observation_is_kept_as_an_index():
     observation: Observation = simulator("gymnax/frozenlake").reset(KEY)[1].observation
-    assert observation.agent_view.tolist() == [1] + [0] * 15
+    assert (observation.categories.tolist(), observation.agent_view.size) == ([0], 0)
 
 
 def test_kwargs_reach_the_constructor_and_the_parameters():
     spec = simulator("gymnax/catch", rows=7, max_steps_in_episode=50).spec
-    assert (spec.observation_shape, spec.time_limit) == ((7, 5), 50)
+    assert (spec.observations.shape, spec.time_limit) == ((7, 5), 50)
 
 
 @pytest.mark.parametrize(

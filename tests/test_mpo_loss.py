@@ -41,7 +41,7 @@ def case(continuous, **settings):
 
     params = random_params(system, random)
     mask = None if continuous else np.tile([False, True, True], (8, 1))
-    obs = Observation(noise(8, *spec.observation_shape), mask, np.zeros(8, np.int32))
+    obs = Observation(noise(8, *spec.observations.shape), mask, np.zeros(8, np.int32))
     action = noise(8, 2) if continuous else random.integers(1, 3, 8)
     batch = Step(obs, action, noise(8), noise(8), np.zeros(8, bool), np.zeros(8, bool), obs)
     return system, params, batch, Target.certain(noise(8))

@@ -30,8 +30,10 @@ def case(name, continuous, **settings):
     spec = simulator("gymnax/reacher" if continuous else "gymnax/acrobot").spec
     system, random = small(name, spec, **settings), np.random.default_rng(0)
     params = random_params(system, random)
-    other = jax.tree.map(lambda x, y: x + 0.2 * y, params, random_params(system, random))
-    view = 0.3 * random.normal(size=(8, *spec.observation_shape)).astype(np.float32)
+    other = jax.tree.map(
+        lambda x, y: x + (0.2 if continuous else 1) * y, params, random_params(system, random)
+    )
+    view = 0.3 * random.normal(size=(8, *spec.observations.shape)).astype(np.float32)
     obs = Observation(view, None if continuous else np.ones((8, 3), bool), np.zeros(8, np.int32))
     old, _ = system.network.bind(other.ac_params)(obs)
     action = old.sample(KEY)

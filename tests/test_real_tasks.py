@@ -4,8 +4,8 @@ import jax
 import pytest
 import yaml
 
-from stoix_like.experiment import presets
-from stoix_like.experiment.catalogue import find_system
+from stoix_like.config import presets
+from stoix_like.config.catalogue import find_system
 from stoix_like.experiment.plan import make_plan
 from tests.support import (
     AS_A_USER,

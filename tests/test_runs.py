@@ -15,12 +15,12 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stoix_like.experiment import checkpoints
-from stoix_like.experiment.config import CheckpointConfig
-from stoix_like.experiment.run_directory import RunDirectory
+from stoix_like.config.schema import CheckpointConfig
 from stoix_like.experiment.training import train
 from stoix_like.runtime.anakin import Anakin
 from stoix_like.runtime.evaluator import Evaluator, Scores
+from stoix_like.storage import checkpoints
+from stoix_like.storage.run_directory import RunDirectory
 from systems.mpo import MPO
 from tests import support
 from tests.support import (

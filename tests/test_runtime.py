@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stoix_like.core.system import Mode
-from stoix_like.runtime import report
-from stoix_like.runtime.evaluator import DEFAULT_MAX_STEPS, Evaluator
+from stoix_like.runtime import choice, report
+from stoix_like.runtime.choice import DEFAULT_MAX_STEPS
 from tests.support import KEY, Trainer, assert_same_bits, mesh, simulator, small_mpo
 
 
@@ -25,7 +25,7 @@ def evaluate(task, episodes, devices=1, seed=0, max_steps=None):
     params = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype), jax.eval_shape(system.init, KEY).params
     )
-    evaluator = Evaluator(system, sim, mesh(devices), episodes, Mode(), max_steps)
+    evaluator = choice.evaluator(system, sim, mesh(devices), episodes, Mode(), max_steps, None)
     return evaluator.run(evaluator.lower(params).compile(), params, seed)
 
 

@@ -3,11 +3,13 @@
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 import yaml
 
+from stoix_like.config import catalogue, resolve
 from stoix_like.core.settings import walk
-from stoix_like.experiment import catalogue, plan, resolve
+from stoix_like.experiment import plan
 from systems.mpo import MPO
 from tests.support import ROOT, command, mpo_command, tool_command
 
@@ -59,7 +61,17 @@ def resolved(capsys, *words):
         ("env=gymnax/pong system.buffer_size=2e9", "GB"),
         ("run_dir=file/run", "run_dir=file/run cannot be written"),
         ("run_dir=file", "run_dir=file cannot be written"),
-        ("run_dir=gs://bucket/run", "not a local folder"),
+        ("run_dir=ftp://host/run", "neither a local path nor"),
+        ("init_from=nowhere", "nowhere does not exist"),
+        ("actors.threads=2", "actors.* cannot apply"),
+        ("actors.devices=[4]", "among the 4 devices"),
+        ("network.module=torso", "MODULE:CLASS"),
+        ("network.module=json:loads", "not a flax.linen module"),
+        ("env=gymnasium/cartpol", "Did you mean 'cartpole'?"),
+        ("env=gymnasium/nowhere:Task-v0", "No module named 'nowhere'"),
+        ("env=gymnasium/cartpole env.kwargs.gravty=1", "gravty"),
+        ("env=gymnasium/cartpole actors.threads=99", "more than num_envs"),
+        ("env=python/json:JSONDecoder", "not an environment"),
         ("network.torso=64,64", "[64,64]"),
         ("seed", "KEY=VALUE"),
         ("seed=[1", "cannot be read"),
@@ -129,21 +141,23 @@ def test_every_preset_is_valid():
     for file in (ROOT / "configs/presets").iterdir():
         system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)
         for entry in yaml.safe_load(file.read_text()):
-            assert set(entry) <= {"envs", "settings", "cpu", "accelerator"}
-            for preset in ("cpu", "accelerator"):
+            assert set(entry) <= {"envs", "settings", "cpu", "accelerator", "memory"}
+            for preset in ("cpu", "accelerator", "memory"):
                 assert resolve.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
 
 
 def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
-    config, notices = plan.configure(MPO, {"env": "gymnax/cartpole"}, devices=3)
-    assert (config.num_envs, config.system.batch_size) == (18, 129)
-    assert "num_envs=16 does not divide over 3 devices, so it is rounded up to 18." in notices
+    chosen = plan.configure(MPO, {"env": "gymnax/cartpole"}, jax.devices()[:3])
+    assert (chosen.config.num_envs, chosen.config.system.batch_size) == (18, 129)
+    assert (
+        "num_envs=16 does not divide over 3 devices, so it is rounded up to 18." in chosen.notices
+    )
 
 
 def test_a_presets_buffer_grows_to_hold_the_environments():
-    config, (notice,) = plan.configure(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
-    assert config.system.buffer_size == 160_000
-    assert "too small for num_envs=20000" in notice
+    chosen = plan.configure(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
+    assert chosen.config.system.buffer_size == 160_000
+    assert "too small for num_envs=20000" in chosen.notices[0]
 
 
 def test_files_of_the_users_own(capsys):

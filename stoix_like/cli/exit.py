@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.experiment.interrupts import Interrupted, Interrupts, background_work_remains
+from stoix_like.runtime.interrupts import Interrupted, Interrupts, background_work_remains
 
 FAILED, MISUSED, SIGNALLED = 1, 2, 128
 

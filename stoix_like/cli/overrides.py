@@ -17,7 +17,8 @@ from omegaconf import OmegaConf
 from stoix_like.core.errors import UsageError
 
 NAMED = ("env", "network", "system")  # `env=X` is short for `env.name=X`.
-TEXT = ("run_dir", "log.wandb_project", "checkpoint")  # Never read as a number or a list.
+# Never read as a number or a list.
+TEXT = ("run_dir", "init_from", "log.wandb_project", "checkpoint", "out", "video")
 MAX_NESTING = 8
 
 
@@ -40,6 +41,8 @@ def for_hydra(word: str, config_dir: str | None = None, sweeping: bool = False) 
         and not (sweeping and "," in value)
     ):
         value = quoted(value)
+    if key == "allow" and not value.startswith("["):
+        value = f"[{value}]"
     override = f"++{key}.name={value}" if key in NAMED else f"++{key}={value}"
     try:
         is_sweep = OverridesParser.create().parse_override(override).is_sweep_override()

@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,10 +26,11 @@ from omegaconf.errors import OmegaConfBaseException
 from stoix_like.cli import overrides
 from stoix_like.cli.exit import run_and_exit
 from stoix_like.cli.help import listing
+from stoix_like.config import catalogue, presets, resolve
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.system import System
-from stoix_like.experiment import catalogue, plan, presets, resolve
-from stoix_like.experiment.run_directory import RunDirectory
+from stoix_like.experiment import plan
+from stoix_like.storage.run_directory import RunDirectory
 
 MAX_JOBS = 1000
 _EMPTY, _RESOLVED = "stoix_like_empty", "stoix_like_resolved"
@@ -90,7 +92,7 @@ def _multirun(
     folders = {job.get("run_dir") for job in jobs}
     shared = len(folders) == 1
     parent = RunDirectory.at(str(*folders)) if shared and None not in folders else None
-    parent = parent or RunDirectory.fresh(f"{system.Config.name}-multirun")
+    parent = parent or RunDirectory.fresh(f"{resolve.name_of(system)}-multirun")
     failures = []
 
     def task(typed: dict[str, Any]) -> None:
@@ -100,8 +102,8 @@ def _multirun(
         except RunError as error:  # The other jobs still deserve their turn.
             failures.append(f"{folder}: {error}")
 
-    with parent.claimed():
-        where = f"hydra.sweep.dir={overrides.quoted(str(parent.path))}"
+    with parent.claimed(), tempfile.TemporaryDirectory() as scratch:  # For Hydra's own record.
+        where = f"hydra.sweep.dir={overrides.quoted(scratch)}"
         _hydra(task, [*flags.for_hydra, "--multirun"], [where, *asked])
     if failures:
         raise RunError("\n".join([f"{len(failures)} of {len(jobs)} jobs failed.", *failures]))
@@ -110,7 +112,8 @@ def _multirun(
 def _show(system: type[System], flags: argparse.Namespace, asked: list[str]) -> None:
     typed = _compose(flags, asked)
     if "env" in typed or "run_dir" in typed:
-        config, origin = plan.configure(system, typed)[0], "as they would be"
+        resolved = plan.make_plan if typed.get("init_from") else plan.configure
+        config, origin = resolved(system, typed).config, "as they would be"
     else:
         config, origin = resolve.parse_run(system, typed), "before a task's presets apply"
     if flags.help:

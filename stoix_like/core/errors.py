@@ -1,6 +1,7 @@
 """The ways a command can end badly."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Sequence
 
 MAX_LISTED = 40
@@ -13,6 +14,22 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
+
+
+class TaskError(RunError):
+    """An environment failed. The learner is unharmed, so it can still be saved."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, without the pages that some of them add."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return text.partition(" [source locations")[0].strip().partition("\n")[0] or repr(error)
+
+
+def require_extra(extra: str, module: str, asked: str) -> None:
+    # A folder of that name in the working directory is found too, but has no origin.
+    if not ((spec := importlib.util.find_spec(module)) and spec.origin):
+        raise UsageError(f'{asked} needs {module}. In the checkout, run: pip install ".[{extra}]"')
 
 
 def unknown(

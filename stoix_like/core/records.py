@@ -16,9 +16,12 @@ FIRST, MID, LAST = 0, 1, 2
 
 
 class Observation(NamedTuple):
-    agent_view: Array  # [*observation shape]
-    action_mask: Array | None  # [A] bool, true where legal; None for continuous actions
+    agent_view: Array  # float32: the observation's numbers, in their own shape or else in a row
+    action_mask: Array | None  # [A] bool, true where legal; None unless actions are `Discrete`
     step_count: Array  # [] steps since the episode began
+    categories: Array | None = None  # [parts] int32: its discrete parts, from 0
+    images: tuple[Array, ...] | None = None  # its images, as they came
+    memory: Tree = None  # what a recurrent agent recalls of the episode's earlier steps
 
 
 class TimeStep(NamedTuple):
@@ -45,6 +48,7 @@ class EpisodeMetrics(NamedTuple):
     episode_return: Array  # [] of the latest finished episode
     episode_length: Array  # []
     is_terminal_step: Array  # [] whether that episode finished on this very step
+    success: Array | None = None  # [] on that step 1 or 0, or -1 if the task did not say
 
 
 class Rollout(NamedTuple):

@@ -36,6 +36,11 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def group(help: str) -> dict[str, Any]:
+    """Declares a group of settings whose names are not ours to check."""
+    return dataclasses.field(default_factory=dict, metadata={"help": help, "open": True})
+
+
 def inherited(base: type, name: str, default: T) -> T:
     """A setting of `base` with another default."""
     (field,) = (field for field in dataclasses.fields(base) if field.name == name)

@@ -1,4 +1,4 @@
-"""Gives every environment the same manners, so that adapters can stay thin."""
+"""Gives every JAX environment the same manners, so that adapters can stay thin."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.environment import Box, Discrete, Environment, EnvSpec, Outcome
-from stoix_like.core.records import FIRST, LAST, MID, Key, Observation, TimeStep, Tree
+from stoix_like.core.encoding import in_own_units, observe
+from stoix_like.core.environment import Environment, EnvSpec
+from stoix_like.core.records import FIRST, LAST, MID, Key, TimeStep, Tree
 
 
 @dataclass(frozen=True)
 class Simulator:
-    """One environment with a step count, a time limit, actions in [-1, 1] and stable dtypes."""
+    """One environment with a step count, a time limit, actions in [-1, 1] and stable dtypes.
+
+    The `extras` of its time steps are the task's success, as 1 or 0, or else None.
+    """
 
     env: Environment
     precision: str = "highest"  # Of matrix products: anything less ruins physics on a GPU or TPU.
@@ -27,50 +31,37 @@ class Simulator:
             inner, outcome = self.env.reset(key)
         inner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), inner)
         count = jnp.int32(0)
-        timestep = TimeStep(
-            jnp.int8(FIRST), jnp.float32(0), jnp.float32(1), self._observe(outcome, count)
-        )
-        return {self._inner: inner, "step_count": count}, timestep
+        obs = observe(self.spec, outcome.observation, outcome.action_mask, count)
+        timestep = TimeStep(jnp.int8(FIRST), jnp.float32(0), jnp.float32(1), obs)
+        return {self.inner: inner, "step_count": count}, timestep
 
     def step(
         self, state: dict[str, Tree], action: Array, key: Key
     ) -> tuple[dict[str, Tree], TimeStep]:
-        before = state[self._inner]
+        before = state[self.inner]
         with jax.default_matmul_precision(self.precision):
             # Brax writes into the dictionaries of the state that it is given, so it gets a copy.
             copy = jax.tree.map(lambda x: x, before)
-            inner, outcome = self.env.step(copy, self._in_own_units(action), key)
+            inner, outcome = self.env.step(copy, in_own_units(self.spec.actions, action), key)
         inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, before)
         count = state["step_count"] + 1
-        terminated = jnp.asarray(outcome.terminated, bool).reshape(())
-        last = terminated | jnp.asarray(outcome.truncated, bool).reshape(())
+        terminated = _flag(outcome.terminated)
+        last = terminated | _flag(outcome.truncated)
         if self.spec.time_limit is not None:
             last |= count >= self.spec.time_limit
         timestep = TimeStep(
             step_type=jnp.where(last, LAST, MID).astype(jnp.int8),
             reward=jnp.asarray(outcome.reward, jnp.float32).reshape(()),
             discount=(~terminated).astype(jnp.float32),
-            observation=self._observe(outcome, count),
+            observation=observe(self.spec, outcome.observation, outcome.action_mask, count),
+            extras=None if outcome.success is None else _flag(outcome.success).astype(jnp.int8),
         )
-        return {self._inner: inner, "step_count": count}, timestep
+        return {self.inner: inner, "step_count": count}, timestep
 
     @property
-    def _inner(self) -> str:
+    def inner(self) -> str:
+        """Where a state holds the environment's own."""
         return f"{self.spec.suite}_env_state"
-
-    def _in_own_units(self, action: Array) -> Array:
-        box = self.spec.actions
-        if not isinstance(box, Box):
-            return action
-        scaled = (box.high + box.low) / 2 + (box.high - box.low) / 2 * action.reshape(box.low.shape)
-        return jnp.clip(scaled, box.low, box.high)
-
-    def _observe(self, outcome: Outcome, count: Array) -> Observation:
-        mask = None
-        if isinstance(self.spec.actions, Discrete):
-            legal = True if outcome.action_mask is None else outcome.action_mask
-            mask = jnp.broadcast_to(jnp.asarray(legal, bool), (self.spec.actions.size,))
-        return Observation(jnp.asarray(outcome.observation, jnp.float32), mask, count)
 
 
 class World(NamedTuple):
@@ -83,12 +74,5 @@ class World(NamedTuple):
     state: dict[str, Tree]
 
 
-def blank_action(spec: EnvSpec) -> Array:
-    """An action with the right shape and dtype."""
-    return jnp.int32(0) if isinstance(spec.actions, Discrete) else jnp.zeros(spec.actions.size)
-
-
-def blank_observation(spec: EnvSpec) -> Observation:
-    """An observation with the right shapes and dtypes, to initialise networks and buffers with."""
-    mask = jnp.ones(spec.actions.size, bool) if isinstance(spec.actions, Discrete) else None
-    return Observation(jnp.zeros(spec.observation_shape), mask, jnp.int32(0))
+def _flag(value: Tree) -> Array:
+    return jnp.asarray(value, bool).reshape(())

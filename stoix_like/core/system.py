@@ -5,13 +5,14 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
+import numpy as np
 from jax import Array
 
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
-from stoix_like.core.settings import setting
+from stoix_like.core.settings import float_settings, group, setting
 from stoix_like.core.simulator import World
 
 
@@ -30,6 +31,9 @@ class SystemConfig:
     normalise_values: bool = setting(True, "Standardise the critic's targets (PopArt).")
     value_rate: float = setting(3e-3, "How fast value statistics forget.", above=0, most=1)
     critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
+    ema_decay: float | None = setting(
+        None, "Evaluate a moving average of the weights, with this decay.", least=0, most=0.999999
+    )
 
     def least_sizes(self, num_envs: int) -> dict[str, int]:
         """By name, the smallest values of the sizes that must grow with `num_envs`."""
@@ -45,6 +49,11 @@ class NetworkConfig:
     critic_head: tuple[int, ...] = setting((64, 64), "Hidden widths of the critic head.", least=1)
     activation: Literal["relu", "silu", "elu", "gelu", "tanh"] = setting("relu", "Nonlinearity.")
     layer_norm: bool = setting(False, "LayerNorm before every activation.")
+    channels: tuple[int, ...] = setting((16, 32, 32), "Of the convolutions of an image.", least=1)
+    memory: Literal["gru", "lstm"] | None = setting(None, "A recurrent layer after the torso.")
+    memory_size: int = setting(64, "Width of that layer.", least=1)
+    module: str | None = setting(None, "A Flax module in the torso's place, as MODULE:CLASS.")
+    kwargs: dict[str, Any] = group("For that module's constructor: `network.kwargs.X=`.")
     initial_scale: float = setting(0.7, "Starting deviation of a Gaussian policy.", above=0)
     min_scale: float = setting(0.1, "Added to that deviation, so exploration never ends.", above=0)
 
@@ -58,14 +67,46 @@ class Mode:
     search: bool = False  # In an evaluation. In training, a system that can search always does.
 
 
+class Player(ABC):
+    """Whatever can act: a system, or a policy that has left its system behind."""
+
+    spec: EnvSpec
+    searches: ClassVar[bool] = False  # Whether `act` looks ahead in its `world`.
+
+    @abstractmethod
+    def act(
+        self, params: Tree, obs: Observation, key: Key, mode: Mode, world: World | None
+    ) -> tuple[Array, Tree]:
+        """For one environment: an action (indices, or a vector in [-1, 1]) and what to record.
+
+        `world` is None where the task has no pure simulator.
+        """
+
+    def blank_memory(self) -> Tree:
+        """Zeros: the `memory` of an episode's first observation. None if there is no memory."""
+        return None
+
+    def recall(self, params: Tree, obs: Observation, mode: Mode) -> Tree:
+        """For one environment: the `memory` of the observation that follows `obs`."""
+        return None
+
+    @property
+    def floats(self) -> dict[str, np.float32]:
+        """The settings that reach a compiled program as arguments."""
+        return {}
+
+    def with_floats(self, floats: Mapping[str, Array]) -> Self:
+        """This player with those settings replaced by traced values."""
+        return self
+
+
 C = TypeVar("C", bound=SystemConfig)
 
 
-class System(ABC, Generic[C]):
+class System(Player, Generic[C]):
     """An algorithm as pure functions. The runtime adds the environment and device axes."""
 
     Config: ClassVar[type[SystemConfig]]
-    searches: ClassVar[bool] = False  # Whether `act` looks ahead in its `world`.
 
     def __init__(self, config: C, network: NetworkConfig, spec: EnvSpec, num_envs: int) -> None:
         """Raises `UsageError` for settings that do not go together. Makes no arrays."""
@@ -74,12 +115,6 @@ class System(ABC, Generic[C]):
     @abstractmethod
     def init(self, key: Key) -> Agent:
         """The agent before any experience, with a buffer for all `num_envs` environments."""
-
-    @abstractmethod
-    def act(
-        self, params: Tree, obs: Observation, key: Key, mode: Mode, world: World
-    ) -> tuple[Array, Tree]:
-        """For one environment: an action (an index, or a vector in [-1, 1]) and what to record."""
 
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
         """Takes in this device's share of a rollout. Runs before `learn`, and during warm-up."""
@@ -100,8 +135,11 @@ class System(ABC, Generic[C]):
         """How many rollouts are only remembered, before the first that is learnt from."""
         return 0
 
+    @property
+    def floats(self) -> dict[str, np.float32]:
+        return {name: np.float32(x) for name, x in float_settings(self.config).items()}
+
     def with_floats(self, floats: Mapping[str, Array]) -> Self:
-        """This system with its float settings replaced by traced values."""
         system = copy.copy(self)
         system.config = dataclasses.replace(self.config, **floats)  # type: ignore[arg-type]
         return system

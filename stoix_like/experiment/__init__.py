@@ -1,1 +1,1 @@
-"""Everything on the host around a runtime: configuration, the outer loop and the run directory."""
+"""A training run on the host: its plan, the outer loop, and what it shows and logs."""

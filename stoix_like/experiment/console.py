@@ -26,8 +26,9 @@ def score(value: float | None) -> str:
 
 
 class Console:
-    def __init__(self) -> None:
-        self._rich = rich.console.Console(markup=False, highlight=False, emoji=False)
+    def __init__(self, shown: bool = True) -> None:
+        plain = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False}
+        self._rich = rich.console.Console(quiet=not shown, **plain)  # type: ignore[arg-type]
         self._bar: Progress | None = None
         self._last_line = time.monotonic()
 
@@ -35,13 +36,16 @@ class Console:
         self._rich.print(text, soft_wrap=True)
         self._last_line = time.monotonic()
 
+    def warn(self, text: str) -> None:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
     def table(self, heading: str, rows: Mapping[str, str]) -> None:
         self.say("\n".join([heading, *(f"  {name:<11} {text}" for name, text in rows.items())]))
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
         """On a terminal, shows the bar for the length of this block."""
-        if not sys.stdout.isatty():
+        if self._rich.quiet or not sys.stdout.isatty():
             yield
             return
         text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))

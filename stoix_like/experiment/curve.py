@@ -1,14 +1,16 @@
 """The picture of a run: its returns against its steps."""
 
-from pathlib import Path
+import io
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from stoix_like.experiment.metrics import Line
+from stoix_like.storage.metrics import Line
 
 
-def draw(lines: list[Line], title: str, path: Path) -> None:
+def draw(lines: list[Line], title: str) -> bytes:
+    """As a PNG."""
+
     def column(name: str, where: str) -> list[float]:
         return [line[name] for line in lines if line.get(where) is not None]
 
@@ -34,4 +36,5 @@ def draw(lines: list[Line], title: str, path: Path) -> None:
     axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend(frameon=False)
-    figure.savefig(path)
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()

@@ -5,49 +5,60 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-import jax
 import numpy as np
 from jax.stages import Compiled
 
-from stoix_like.core.errors import RunError
+from stoix_like.config import catalogue
+from stoix_like.core.errors import RunError, TaskError
 from stoix_like.core.records import LearnerState
-from stoix_like.experiment import checkpoints, metrics
 from stoix_like.experiment.console import Console
-from stoix_like.experiment.interrupts import Interrupted, Interrupts, in_background
-from stoix_like.experiment.metrics import Line, Tally
 from stoix_like.experiment.plan import Plan
-from stoix_like.experiment.run_directory import RunDirectory
+from stoix_like.experiment.resuming import Start
 from stoix_like.experiment.sinks import Sink
-from stoix_like.runtime.anakin import MAX_ITERATIONS
+from stoix_like.experiment.tally import Tally, require_finite
+from stoix_like.runtime.base import MAX_ITERATIONS
+from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
+from stoix_like.storage import layout, metrics
+from stoix_like.storage.checkpoints import CheckpointWriter
+from stoix_like.storage.metrics import Line
+from stoix_like.storage.run_directory import RunDirectory
 
 CALL_SECONDS = 0.25  # How long the device works before the host looks at the clock and at signals.
 
 
 class Loop:
-    """Picks a run up at its newest checkpoint, or at step 0 if it has none."""
-
     def __init__(
-        self, plan: Plan, directory: RunDirectory, console: Console, interrupts: Interrupts
+        self,
+        plan: Plan,
+        directory: RunDirectory,
+        start: Start,
+        console: Console,
+        interrupts: Interrupts,
+        confirm_lock: Callable[[], None],
     ) -> None:
-        self.plan, self.directory = plan, directory
-        self.console, self.interrupts = console, interrupts
-        self.step = self.saved_step = max(checkpoints.saved_steps(directory.checkpoints), default=0)
-        progress = checkpoints.read_progress(self.checkpoint) if self.step else {}
-        self.tally = Tally(**progress.get("tally", {}))
-        self.launched = time.monotonic() - progress.get("wall_s", 0.0)
-        self.returns = metrics.evaluation_returns(metrics.rewind(directory.metrics, self.step))
-        self.writer = checkpoints.CheckpointWriter(directory.checkpoints, plan.config.checkpoint)
+        self.plan, self.console, self.interrupts = plan, console, interrupts
+        self.step = self.saved_step = start.step
+        self.tally, self._launched = start.tally, time.monotonic() - start.wall_s
+        self.returns = metrics.evaluation_returns(start.lines)
+        self.metrics = metrics.MetricsWriter(directory.metrics, start.lines)
+        keep = plan.config.checkpoint
+        self.writer = CheckpointWriter(directory.checkpoints, keep.keep_last, keep.keep_best)
+        self.writer.settle(self.returns)  # A crash may have cut the thinning short.
         self.sinks: list[Sink] = []
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.directory.checkpoints / str(self.saved_step)
+        self.saving_seconds = 0.0  # For which saves have held training up.
+        self._confirm_lock = confirm_lock
+        controls = plan.runtime.controls
+        warmup = np.int32(max(controls.warmup, start.learning_from))
+        plan.runtime.controls = controls._replace(warmup=warmup)
 
     @property
     def wall_s(self) -> float:
-        return round(time.monotonic() - self.launched, 2)
+        return round(time.monotonic() - self._launched, 2)
+
+    @property
+    def iteration(self) -> int:
+        return self.step // self.plan.runtime.steps_per_iteration
 
     @property
     def reached_return(self) -> bool:
@@ -66,7 +77,7 @@ class Loop:
         evaluate: Compiled,
         on_save: Callable[[], None],
     ) -> None:
-        """Goes on until the run is finished or a signal comes, and saves in either case."""
+        """Goes on until the run is finished, a signal comes or a task fails, and saves."""
         self.state, self._on_save = state, on_save
         self._count, self._saved_at = 1, time.monotonic()
         self._origin = (self.step, time.monotonic())
@@ -77,25 +88,29 @@ class Loop:
                 self._advance(advance)
                 self._attend(evaluate)
             self._save()
-        except Interrupted:
+        except (Interrupted, TaskError):
             self._save()
             raise
         finally:
+            self._confirm_lock()
+            began = time.monotonic()
             self.writer.settle(self.returns)
+            self.metrics.flush()
+            self.saving_seconds += time.monotonic() - began
 
     def _advance(self, program: Compiled) -> None:
-        config, runtime = self.plan.config, self.plan.runtime
-        size, first = runtime.steps_per_iteration, self.step // runtime.steps_per_iteration
+        config, runtime, first = self.plan.config, self.plan.runtime, self.iteration
+        size = runtime.steps_per_iteration
         intervals = (config.eval.every_steps, config.log.every_steps, config.checkpoint.every_steps)
         stops = [(self.step // every + 1) * every for every in intervals if every]
         count = min(self._count, -((self.step - min([config.total_steps, *stops])) // size))
-        warming_up = max(0, runtime.system.warmup_rollouts - first)
+        warming_up = max(0, int(runtime.controls.warmup) - first)
         count = min(count, warming_up or count)
 
         began = time.monotonic()
-        self.state, rows = runtime.advance(program, self.state, first, count)
-        seconds = time.monotonic() - began
-        metrics.require_finite(rows, self.step, size)
+        self.state, rows = runtime.advance(program, self.state, first, count, self.interrupts.check)
+        seconds, count = time.monotonic() - began, len(rows["reward"])
+        require_finite(rows, self.step, size)
         self.step += count * size
         self.tally.add(rows, not warming_up, seconds)
         # The speed of the warm-up says nothing about the speed of learning.
@@ -104,6 +119,7 @@ class Loop:
 
     def _attend(self, evaluate: Compiled) -> None:
         config = self.plan.config
+        self._confirm_lock()
         self.writer.raise_if_failed()
         evaluating = self.step >= config.total_steps or self._due(config.eval.every_steps)
         evaluating &= self.step not in self.returns
@@ -128,7 +144,8 @@ class Loop:
         """Logs an evaluation, and tells whether it earns a place among the best checkpoints."""
         evaluator, seed = self.plan.evaluator, self.plan.config.seed
         play = functools.partial(evaluator.run, program, self.state.params, seed)
-        returns, lengths, unfinished = self.interrupts.wait(in_background(play))
+        scores = self.interrupts.wait(in_background(play))
+        returns, rate = scores.returns, scores.success_rate
         mean = float(returns.mean(dtype=np.float64))
         if not math.isfinite(mean):
             raise RunError(f"eval/return is {mean} at step {self.step}.")
@@ -138,33 +155,43 @@ class Loop:
                 "eval/return_min": float(returns.min()),
                 "eval/return_max": float(returns.max()),
                 "eval/episodes": len(returns),
-                "eval/length": float(lengths.mean()),
-                "eval/unfinished": int(unfinished.sum()),
-                **({"eval/search": evaluator.mode.search} if evaluator.system.searches else {}),
+                "eval/length": float(scores.lengths.mean()),
+                "eval/unfinished": int(scores.unfinished.sum()),
+                **({} if rate is None else {"eval/success_rate": rate}),
+                **({"eval/search": evaluator.mode.search} if evaluator.player.searches else {}),
             }
         )
-        among_best = self.writer.would_keep(mean, self.returns, pending=self.saved_step)
+        among_best = self.writer.would_keep(mean, self.returns)
         self.returns[self.step] = mean
         return among_best
 
     def _log(self, values: Line) -> None:
         line = {"step": self.step, "seed": self.plan.config.seed, "wall_s": self.wall_s, **values}
-        metrics.append(self.directory.metrics, line)
+        self.metrics.append(line)
         for sink in self.sinks:
             sink.write(line)
 
     def _save(self) -> None:
         if self.step == self.saved_step:
             return
-        for path, leaf in jax.tree.leaves_with_path(self.state.params):
+        began, config, runtime = time.monotonic(), self.plan.config, self.plan.runtime
+        for path, leaf in layout.by_path({"params": self.state.params}).items():
             if not np.isfinite(leaf).all():
-                name = jax.tree_util.keystr(path, simple=True, separator="/")
-                raise RunError(f"params/{name} is not finite at step {self.step}.")
+                raise RunError(f"{path} is not finite at step {self.step}.")
         progress = {
-            "step": self.step,
             "wall_s": self.wall_s,
             "tally": dataclasses.asdict(self.tally),
+            "learning_from": int(runtime.controls.warmup),
+            "has_replay": config.checkpoint.replay,
+            # With these a checkpoint can be evaluated even away from its run.
+            "system": catalogue.system_name(type(runtime.system)),
+            "spec": self.plan.task.spec.to_json(),
+            "config": config.as_saved(),
         }
-        self.writer.save(self.step, self.state, progress, self.returns)
+        state = self.state if config.checkpoint.replay else self.state._replace(buffer_state=None)
+        self._confirm_lock()
+        self.metrics.flush()
+        self.writer.save(self.step, state, progress, self.returns)
         self.saved_step, self._saved_at = self.step, time.monotonic()
         self._on_save()
+        self.saving_seconds += time.monotonic() - began

@@ -13,20 +13,20 @@ from importlib import metadata
 from typing import Any
 
 import stoix_like
-from stoix_like.core.simulator import Simulator
-from stoix_like.experiment.catalogue import SUITES
+from stoix_like.config.catalogue import Task
 
-_PACKAGES = "jax jaxlib flax optax chex flashbax orbax-checkpoint numpy gymnax brax mujoco"
+_PACKAGES = (
+    "jax jaxlib flax optax chex flashbax orbax-checkpoint numpy"
+    " gymnax brax mujoco gymnasium playground"
+)
 
 
-def describe(
-    command: Sequence[str], simulator: Simulator, devices: Sequence[Any]
-) -> dict[str, Any]:
+def describe(command: Sequence[str], task: Task, devices: Sequence[Any]) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "stoix-like": stoix_like.__version__}
     for package in _PACKAGES.split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    spec, commit = simulator.spec, _git("rev-parse", "HEAD")
+    spec, commit = task.spec, _git("rev-parse", "HEAD")
     changes = _git("status", "--porcelain", "--untracked-files=no")
     return {
         "command": shlex.join(map(_without_folders, command)),
@@ -35,10 +35,10 @@ def describe(
         "devices": [device.device_kind for device in devices],
         "env": {
             "id": spec.id,
-            "version": versions.get(SUITES[spec.suite]),
+            "version": versions.get("stoix-like" if spec.suite == "probe" else spec.suite),
             "time_limit": spec.time_limit,
             "backend": spec.backend,
-            "precision": simulator.precision,
+            "precision": getattr(task, "precision", None),
         },
     }
 

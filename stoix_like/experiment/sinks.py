@@ -1,13 +1,13 @@
 """Optional copies of the metrics, for TensorBoard and for Weights & Biases."""
 
 import dataclasses
-import importlib.util
-from pathlib import Path
 from typing import Protocol
 
-from stoix_like.core.errors import UsageError
-from stoix_like.experiment.config import LogConfig, RunConfig
-from stoix_like.experiment.metrics import Line
+from etils.epath import Path
+
+from stoix_like.config.schema import LogConfig, RunConfig
+from stoix_like.core.errors import UsageError, require_extra
+from stoix_like.storage.metrics import Line
 
 
 class Sink(Protocol):
@@ -18,12 +18,8 @@ class Sink(Protocol):
 
 def require_extras(config: LogConfig) -> None:
     for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
-        # A folder of that name in the working directory is found too, but has no origin.
-        spec = importlib.util.find_spec(module) if getattr(config, extra) else None
-        if getattr(config, extra) and not (spec and spec.origin):
-            raise UsageError(
-                f'log.{extra}=true needs {module}. In the checkout, run: pip install ".[{extra}]"'
-            )
+        if getattr(config, extra):
+            require_extra(extra, module, f"log.{extra}=true")
 
 
 def open_sinks(config: RunConfig, folder: Path, run_id: str, step: int) -> list[Sink]:

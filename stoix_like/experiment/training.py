@@ -4,21 +4,21 @@ import contextlib
 import secrets
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.stages import Compiled
-
+from stoix_like.config.presets import Layer
 from stoix_like.core.errors import RunError
 from stoix_like.core.records import LearnerState
 from stoix_like.core.system import System
-from stoix_like.experiment import checkpoints, compilation, metrics, provenance, sinks
+from stoix_like.experiment import provenance, resuming, sinks
 from stoix_like.experiment.console import Console, duration, score
-from stoix_like.experiment.interrupts import Interrupted, Interrupts
 from stoix_like.experiment.loop import Loop
 from stoix_like.experiment.plan import Plan, make_plan
-from stoix_like.experiment.presets import Layer
-from stoix_like.experiment.run_directory import RunDirectory
+from stoix_like.runtime import compilation
+from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
+from stoix_like.storage import checkpoints, files, metrics, trees
+from stoix_like.storage.run_directory import RunDirectory
 
 
 def train(
@@ -28,13 +28,13 @@ def train(
     devices: Sequence[Any] | None = None,
 ) -> RunDirectory:
     """Starts or resumes a run. Raises `UsageError`, `RunError` or `Interrupted`."""
-    with Interrupts().handled() as interrupts:
+    with Interrupts().handled() as interrupts, trees.quiet():
         plan = make_plan(system, typed, devices)
         config = plan.config
         label = f"{config.system.name}-{config.env.name.partition('/')[2]}"
         directory = RunDirectory.at(config.run_dir) if config.run_dir else RunDirectory.fresh(label)
-        with directory.claimed():
-            Launch(plan, directory, command, interrupts).run()
+        with directory.claimed() as confirm_lock, contextlib.closing(plan.evaluator):
+            Launch(plan, directory, command, interrupts, confirm_lock).run()
     return directory
 
 
@@ -42,29 +42,34 @@ class Launch:
     """One process's part in a run."""
 
     def __init__(
-        self, plan: Plan, directory: RunDirectory, command: Sequence[str], interrupts: Interrupts
+        self,
+        plan: Plan,
+        directory: RunDirectory,
+        command: Sequence[str],
+        interrupts: Interrupts,
+        confirm_lock: Callable[[], None],
     ) -> None:
         self.plan, self.directory, self.interrupts = plan, directory, interrupts
-        self.command, self.console = command, Console()
+        self.command, self.console = command, Console(shown=plan.config.log.console)
+        self._confirm_lock = confirm_lock
         self.info = directory.read_info() or {"id": secrets.token_hex(8)}
-        self.info.update(status="running", step=self.info.get("step", 0))
-        if "command" not in self.info:  # Together these two files make the folder a run.
+        began = time.monotonic()
+        self.start = interrupts.wait(in_background(lambda: resuming.find_start(plan, directory)))
+        self.info.update(status="running", step=self.start.step)
+        if self.start.step:
+            self.info["restore_seconds"] = round(time.monotonic() - began, 2)
+        else:  # Before any other file, as these two are what makes the folder a run.
             self._describe()
-        self.loop = Loop(plan, directory, self.console, interrupts)
+        self.loop = Loop(plan, directory, self.start, self.console, interrupts, confirm_lock)
+        for warning in self.start.warnings:
+            self.console.warn(warning)
 
     def run(self) -> None:
         if self.loop.finished:
             self._close("finished", f"Already finished at step {self.loop.step:,}.")
             return
-        self._describe()
-        resuming = f" (resuming at step {self.loop.step:,})" if self.loop.step else ""
-        self.console.table(
-            f"{self.plan.title}, {self.plan.config.total_steps:,} steps",
-            {**self.plan.overview(), "run_dir": f"{self.directory.path}{resuming}"},
-        )
-        for notice in filter(None, [*self.plan.notices, compilation.enable_cache()]):
-            self.console.say(notice)
         try:
+            self._introduce()
             self._train()
         except Interrupted as signal:
             self._close("interrupted", f"Stopped by {signal} at step {self.loop.step:,}.")
@@ -79,40 +84,66 @@ class Launch:
             "finished", f"{how} at step {self.loop.step:,}, in {duration(self.loop.wall_s)}."
         )
 
+    def _introduce(self) -> None:
+        if resuming_at := f" (resuming at step {self.loop.step:,})" if self.loop.step else "":
+            self._describe()
+        self.console.table(
+            f"{self.plan.title}, {self.plan.config.total_steps:,} steps",
+            {**self.plan.overview(), "run_dir": f"{self.directory.path}{resuming_at}"},
+        )
+        for notice in filter(None, [*self.plan.notices, compilation.enable_cache()]):
+            self.console.say(notice)
+
     def _train(self) -> None:
-        config, loop = self.plan.config, self.loop
+        """Each program compiles in a thread of its own while the next is traced, longest first."""
+        config, runtime, loop = self.plan.config, self.plan.runtime, self.loop
         loop.sinks = sinks.open_sinks(config, self.directory.path, self.info["id"], loop.step)
         with self.console.live():
             self.console.waiting("Compiling...")
             began = time.monotonic()
-            prepared = self._prepare()
-            self.info["compile_seconds"] = round(time.monotonic() - began, 2)
-            self._record("running")
-            with self.interrupts.deferred():
-                loop.run(*prepared, on_save=lambda: self._record("running"))
+            advance = compilation.start(runtime.lower_advance())
+            first_state = self._prepare_state()
+            evaluate = compilation.start(self.plan.evaluator.lower(runtime.abstract_state.params))
+            state = first_state()
+            with runtime.running(state, loop.iteration, self.console.warn):
+                programs = [self.interrupts.wait(program) for program in (advance, evaluate)]
+                self.info["compile_seconds"] = round(time.monotonic() - began, 2)
+                self._record("running")
+                with self.interrupts.deferred():
+                    loop.run(state, programs[0], programs[1], lambda: self._record("running"))
 
-    def _prepare(self) -> tuple[LearnerState, Compiled, Compiled]:
-        """Each program compiles in a thread of its own while the next is traced, longest first."""
-        runtime, abstract = self.plan.runtime, self.plan.runtime.abstract_state
-        advance = compilation.start(runtime.lower_advance())
-        init = None if self.loop.step else compilation.start(runtime.lower_init(), runs_once=True)
-        evaluate = compilation.start(self.plan.evaluator.lower(abstract.params))
-        if init:
-            state = runtime.init(self.interrupts.wait(init), self.plan.config.seed)
-        else:
-            state = checkpoints.restore(self.loop.checkpoint, abstract)
-        return state, self.interrupts.wait(advance), self.interrupts.wait(evaluate)
+    def _prepare_state(self) -> Callable[[], LearnerState]:
+        plan, restored, self.start.state = self.plan, self.start.state, None
+        if restored and not self.start.lacks_replay:
+            return lambda: restored
+        program = compilation.start(plan.runtime.lower_init(), runs_once=True)
+
+        def first_state() -> LearnerState:
+            state = plan.runtime.init(self.interrupts.wait(program), plan.config.seed)
+            if restored:
+                return restored._replace(buffer_state=state.buffer_state)
+            if plan.source:
+                from stoix_like.policies import transfer
+
+                params = transfer.adopted(plan.source, plan.config, state.params)
+                return plan.runtime.with_params(state, params)
+            return state
+
+        return first_state
 
     def _describe(self) -> None:
         plan = self.plan
-        self.info.update(provenance.describe(self.command, plan.runtime.simulator, plan.devices))
+        self.info.update(provenance.describe(self.command, plan.task, plan.devices))
         self.directory.write_info(self.info)
-        self.directory.write_config(plan.config)
+        self.directory.write_config(plan.config.as_saved())
 
     def _record(self, status: str) -> None:
+        self._confirm_lock()
         memory = provenance.peak_memory(self.plan.devices)
         for name, peak in memory.items():
             self.info[name] = max(peak, self.info.get(name, 0))
+        if self.loop.saving_seconds:
+            self.info["saving_seconds"] = round(self.loop.saving_seconds, 2)
         self.info.update(status=status, step=self.loop.step)
         self.directory.write_info(self.info)
 
@@ -121,16 +152,17 @@ class Launch:
             self._record(status)
             for sink in self.loop.sinks:
                 sink.close(succeeded=status == "finished")
-            if lines := metrics.read_lines(self.directory.metrics):
+            lines = metrics.read_lines(self.directory.metrics)
+            if lines and (status == "finished" or self.loop.step > self.start.step):
                 from stoix_like.experiment import curve  # Matplotlib is slow to import.
 
-                curve.draw(lines, self.plan.title, self.directory.curve)
+                files.write_whole(self.directory.curve, curve.draw(lines, self.plan.title))
                 self._record(status)
             self.console.table(heading, self._summary(status, lines))
 
     def _summary(self, status: str, lines: list[metrics.Line]) -> dict[str, str]:
         rows, path = {}, str(self.directory.path)
-        if returns := self.loop.returns:
+        if returns := metrics.evaluation_returns(lines):
             last, best = max(returns), checkpoints.best_first(list(returns), returns)[0]
             episodes = next(x["eval/episodes"] for x in reversed(lines) if "eval/episodes" in x)
             rows["return"] = f"{score(returns[last])} over {episodes} episodes{self.plan.evaluated}"
@@ -144,5 +176,8 @@ class Launch:
             kept = [word for word in self.command if not word.startswith("run_dir=")]
             rows["resume"] = shlex.join([*kept, f"run_dir={path}"])
         elif steps and self.command:
-            rows["next"] = shlex.join([self.command[0], "-m", "stoix_like", "evaluate", path])
+            allow = [f"allow={','.join(x)}" for x in [self.plan.user_modules] if x]
+            rows["next"] = shlex.join(
+                [self.command[0], "-m", "stoix_like", "evaluate", path, *allow]
+            )
         return rows

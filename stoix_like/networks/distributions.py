@@ -133,6 +133,58 @@ class Categorical(NamedTuple):
         return jnp.where(self.legal, jnp.exp(self.log_probs) * values, 0).sum(-1)
 
 
+class MultiCategorical(NamedTuple):
+    """Independent choices, [..., K]. Their combinations are too many to list, so they are drawn."""
+
+    each: Categorical  # [..., K, largest size]
+
+    def sample(self, key: Key) -> Array:
+        return self.each.sample(key)
+
+    def mode(self) -> Array:
+        return self.each.mode()
+
+    def squash(self, action: Array) -> Array:
+        return action
+
+    def log_prob(self, action: Array) -> Array:
+        return self.each.log_prob(action).sum(-1)
+
+    def entropy(self) -> Array:
+        return self.each.entropy().sum(-1)
+
+    def smoothed(self, fraction: Array | float) -> "MultiCategorical":
+        return MultiCategorical(self.each.smoothed(fraction))
+
+    def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
+        actions = self.spread(key, count)
+        return actions, jnp.full(actions.shape[:-1], -math.log(count))
+
+    def smoothed_candidates(
+        self, key: Key, count: int, fraction: Array | float
+    ) -> tuple[Array, Array]:
+        return self.smoothed(fraction).candidates(key, count)
+
+    def with_noise(
+        self, key: Key, fraction: Array | float, concentration: Array | float
+    ) -> "MultiCategorical":
+        return MultiCategorical(self.each.with_noise(key, fraction, concentration))
+
+    def spread(self, key: Key, count: int) -> Array:
+        log_probs = self.each.log_probs
+        return jax.random.categorical(key, log_probs, shape=(count, *log_probs.shape[:-1]))
+
+    def favourite(self, actions: Array, weights: Array) -> Array:
+        same = (actions[:, None] == actions).all(-1)
+        return actions[(same * weights).sum(-1).argmax()]
+
+    def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        return self.log_prob(action)
+
+    def kl_from(self, old: Self) -> dict[str, Array]:
+        return {"policy": self.each.kl_from(old.each)["policy"][..., 0]}
+
+
 class SquashedGaussian(NamedTuple):
     """A diagonal Gaussian over u, played as tanh(u).
 

@@ -1,13 +1,14 @@
-"""Torsos and heads. The last dense layer of a head is always its `Dense_0`."""
+"""The MLP and the heads. The last dense layer of a head is always its `Dense_0`."""
 
 import math
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from stoix_like.core.system import NetworkConfig
-from stoix_like.networks.distributions import Categorical, SquashedGaussian
+from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
 
 _HIDDEN_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
@@ -21,15 +22,26 @@ def _activate(x: Array, config: NetworkConfig) -> Array:
     return getattr(nn, config.activation)(nn.LayerNorm()(x) if config.layer_norm else x)
 
 
+def dense_layers(x: Array, widths: tuple[int, ...], config: NetworkConfig) -> Array:
+    """Adds its layers to the module that calls it."""
+    for width in widths:
+        x = _activate(nn.Dense(width, kernel_init=_HIDDEN_INIT)(x), config)
+    return x
+
+
+def one_hots(indices: Array, sizes: tuple[int, ...]) -> Array:
+    """[..., len(sizes)] to [..., sum(sizes)]."""
+    each = [indices[..., i : i + 1] == np.arange(size) for i, size in enumerate(sizes)]
+    return jnp.concatenate(each, -1).astype(jnp.float32)
+
+
 class MLP(nn.Module):
     config: NetworkConfig
     widths: tuple[int, ...]
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        for width in self.widths:
-            x = _activate(nn.Dense(width, kernel_init=_HIDDEN_INIT)(x), self.config)
-        return x
+        return dense_layers(x, self.widths, self.config)
 
 
 class CategoricalHead(nn.Module):
@@ -40,6 +52,19 @@ class CategoricalHead(nn.Module):
     def __call__(self, features: Array, mask: Array) -> Categorical:
         hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
         return Categorical.from_logits(_output(self.size)(hidden), mask)
+
+
+class MultiCategoricalHead(nn.Module):
+    config: NetworkConfig
+    sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, features: Array, mask: None) -> MultiCategorical:
+        hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
+        exists = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
+        logits = _output(exists.size)(hidden).reshape(*hidden.shape[:-1], *exists.shape)
+        legal = jnp.broadcast_to(exists, logits.shape)
+        return MultiCategorical(Categorical.from_logits(logits, legal))
 
 
 class GaussianHead(nn.Module):
@@ -59,9 +84,8 @@ class ValueHead(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        return _output(1)(MLP(self.config, self.config.critic_head, name="hidden")(features))[
-            ..., 0
-        ]
+        hidden = MLP(self.config, self.config.critic_head, name="hidden")(features)
+        return _output(1)(hidden)[..., 0]
 
 
 class DiscreteQHead(nn.Module):
@@ -80,7 +104,7 @@ class DiscreteQHead(nn.Module):
         return jnp.where(chosen[..., None], every, 0).sum(-2)
 
 
-class ContinuousQHead(nn.Module):
+class VectorQHead(nn.Module):
     """The state's part of the first layer is computed once, however many actions are scored."""
 
     config: NetworkConfig

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stoix_like.core.collectives import device_mean
-from stoix_like.core.records import Observation
+from stoix_like.core.records import Observation, Tree
 
 OBSERVATION_CLIP = 10.0  # In deviations.
 
@@ -38,9 +38,22 @@ class Moments(NamedTuple):
         return jnp.sqrt(self.variance + (floor * self.mean) ** 2) + 1e-8
 
 
+class Normaliser(NamedTuple):
+    """clip((x - mean) / std), for an observation's numbers."""
+
+    mean: Tree
+    std: Tree
+    clip: Tree = OBSERVATION_CLIP
+
+    @classmethod
+    def of(cls, stats: Moments) -> Self:
+        return cls(stats.mean, stats.deviation(floor=1e-5))
+
+    def __call__(self, obs: Observation) -> Observation:
+        view = (obs.agent_view - self.mean) / self.std
+        return obs._replace(agent_view=jnp.clip(view, -self.clip, self.clip))
+
+
 def normalised(obs: Observation, stats: Moments | None) -> Observation:
     """The observation as the network takes it."""
-    if stats is None:
-        return obs
-    view = (obs.agent_view - stats.mean) / stats.deviation(floor=1e-5)
-    return obs._replace(agent_view=jnp.clip(view, -OBSERVATION_CLIP, OBSERVATION_CLIP))
+    return obs if stats is None else Normaliser.of(stats)(obs)

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from stoix_like.core.environment import Discrete, EnvSpec
+from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Metrics
 from stoix_like.core.settings import setting
+from stoix_like.core.spaces import Box
 from stoix_like.core.system import SystemConfig
 from stoix_like.networks.distributions import Policy
 
@@ -39,7 +40,7 @@ class Duals(NamedTuple):
     """Despite the customary names these are not logarithms: a dual is softplus(raw) + 1e-8."""
 
     log_temperature: Array  # [1]
-    log_alpha: Array  # [constraints]: a categorical's one KL, or a Gaussian's means, then scales
+    log_alpha: Array  # [constraints]: a KL for each choice, or a Gaussian's means, then scales
 
     @classmethod
     def initial(cls, temperature: Array | float, alpha: Array | float, constraints: int) -> Self:
@@ -54,9 +55,11 @@ class Duals(NamedTuple):
     @classmethod
     def of(cls, config: DualConfig, spec: EnvSpec) -> Self:
         """At the start of training, with an alpha for each constraint of `constrain`."""
-        constraints = 1
-        if not isinstance(spec.actions, Discrete):
-            constraints = 2 * (spec.actions.size if config.per_dimension else 1)
+        actions = spec.actions
+        kinds, dimensions = (
+            (2, actions.size) if isinstance(actions, Box) else (1, len(actions.sizes))
+        )
+        constraints = kinds * (dimensions if config.per_dimension else 1)
         return cls.initial(config.initial_temperature, config.initial_alpha, constraints)
 
     @property

@@ -9,9 +9,10 @@ import optax
 from jax import Array
 
 from stoix_like.core.collectives import device_mean
+from stoix_like.core.encoding import view_shape
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Metrics, Observation, Tree
-from stoix_like.core.system import SystemConfig
+from stoix_like.core.system import Mode, SystemConfig
 from stoix_like.networks.statistics import Moments
 from stoix_like.rl.critics import Critic, Units, in_new_units
 from stoix_like.rl.duals import DualConfig, Duals
@@ -27,23 +28,29 @@ class Params(NamedTuple):
     dual_params: Tree  # `Duals`, or None
     observation_stats: Moments | None
     value_stats: Moments | None
+    ema_ac_params: Tree = None
 
     @classmethod
     def initial(
         cls, weights: Tree, duals: Duals | None, config: SystemConfig, spec: EnvSpec
     ) -> Self:
-        observations = Moments.initial(spec.observation_shape)
+        normalising = config.normalise_observations and 0 not in view_shape(spec)
         return cls(
             ac_params=weights,
             target_ac_params=None if duals is None else weights,
             dual_params=duals,
-            observation_stats=observations if config.normalise_observations else None,
+            observation_stats=Moments.initial(view_shape(spec)) if normalising else None,
             value_stats=Moments.initial() if config.normalise_values else None,
+            ema_ac_params=None if config.ema_decay is None else weights,
         )
 
     @property
     def units(self) -> Units:
         return Units.of(self.value_stats)
+
+    def acting(self, mode: Mode) -> Tree:
+        """The weights to act with: outside training their moving average, where one is kept."""
+        return self.ac_params if mode.training else self.ema_ac_params or self.ac_params
 
     def with_observations(self, obs: Observation) -> "Params":
         """Brings the observation statistics up to date."""
@@ -52,7 +59,7 @@ class Params(NamedTuple):
         return self._replace(observation_stats=self.observation_stats.updated(obs.agent_view))
 
     def with_returns(self, returns: Array, critic: Critic, rate: Array | float) -> "Params":
-        """Brings the critic's units up to date, keeping its values and its target's unchanged."""
+        """Brings the critic's units up to date, keeping the values of all its copies."""
         if self.value_stats is None:
             return self
         stats = self.value_stats.updated(returns, rate)
@@ -60,16 +67,20 @@ class Params(NamedTuple):
         # An untrained critic has no values to keep, and is better off starting at the mean.
         untrained = self.value_stats.batches == 0
         old = Units(*jnp.where(untrained, jnp.stack(new), jnp.stack(self.units)))
-        online, target = (
-            weights and in_new_units(weights, critic, old, new)
-            for weights in (self.ac_params, self.target_ac_params)
-        )
-        return self._replace(ac_params=online, target_ac_params=target, value_stats=stats)
+        copies = {name: x for name, x in self._asdict().items() if name.endswith("ac_params") and x}
+        converted = {name: in_new_units(x, critic, old, new) for name, x in copies.items()}
+        return self._replace(**converted, value_stats=stats)
 
     def with_target_moved(self, fraction: Array | float) -> "Params":
         """Moves the target towards the online network: by 1 it is a copy, by 0 it stays."""
         target = optax.incremental_update(self.ac_params, self.target_ac_params, fraction)
         return self._replace(target_ac_params=target)
+
+    def with_average_moved(self, decay: float, steps: Array) -> "Params":
+        """The average is over the `steps` so far, so the initial weights have no part in it."""
+        fraction = (1 - decay) / (1 - decay**steps)
+        average = optax.incremental_update(self.ac_params, self.ema_ac_params, fraction)
+        return self._replace(ema_ac_params=average)
 
 
 class OptStates(NamedTuple):
@@ -106,7 +117,7 @@ class Optimiser:
             optax.clip_by_global_norm(config.max_grad_norm),
             optax.adamw(rate, weight_decay=config.weight_decay),
         )
-        self._duals = optax.identity()
+        self._duals, self._ema_decay = optax.identity(), config.ema_decay
         if isinstance(config, DualConfig):
             self._duals = optax.chain(
                 optax.clip_by_global_norm(MAX_DUAL_GRAD_NORM), optax.adam(config.dual_learning_rate)
@@ -126,5 +137,7 @@ class Optimiser:
             ac_params=optax.apply_updates(params.ac_params, change),
             dual_params=duals and duals.floored(),
         )
-        metrics = {**metrics, "train/grad_norm": optax.tree.norm(grads)}
-        return params, OptStates(state, dual_state), metrics
+        states = OptStates(state, dual_state)
+        if self._ema_decay is not None:
+            params = params.with_average_moved(self._ema_decay, states.gradient_steps)
+        return params, states, {**metrics, "train/grad_norm": optax.tree.norm(grads)}

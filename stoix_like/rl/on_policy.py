@@ -13,7 +13,7 @@ from jax import Array
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.system import SystemConfig
-from stoix_like.networks.actor_critic import ActorValue
+from stoix_like.networks.actor_critic import Actor
 from stoix_like.networks.statistics import Moments, normalised
 from stoix_like.rl.critics import ScalarCritic
 from stoix_like.rl.learner import Optimiser, OptStates, Params
@@ -41,29 +41,39 @@ class Batch(NamedTuple):
 
 def learn(
     config: OnPolicyConfig,
-    network: ActorValue,
+    network: Actor,
     loss: Callable[[Batch, Tree, Tree], tuple[Array, Metrics]],
     agent: Agent,
     rollout: Rollout,
     key: Key,
     progress: Array,
 ) -> tuple[Agent, Metrics]:
-    """Descends `loss(minibatch, weights, duals)` for `config.epochs` passes over the rollout."""
+    """Descends `loss(minibatch, weights, duals)` for `config.epochs` passes over the rollout.
+
+    Minibatches are made of sequences: single steps, or with memory an environment's whole rollout.
+    """
     params, batch, facts = with_advantages(config, network, agent.params, rollout)
+    length = 1 if batch.obs.memory is None else config.rollout_length
+    count = len(batch.target) // length
+    sequences = jax.tree.map(lambda x: x.reshape(length, count, *x.shape[1:]), batch)
     optimiser = Optimiser(config, progress)
 
-    def update(state: tuple[Params, OptStates], steps: Array) -> tuple[Tree, Metrics]:
-        minibatch = jax.tree.map(lambda x: x[steps], batch)
-        params, opt_states, metrics = optimiser.step(functools.partial(loss, minibatch), *state)
+    def loss_of(part: Batch, weights: Tree, duals: Tree) -> tuple[Array, Metrics]:
+        obs = part.obs._replace(memory=network.unroll(weights, part.obs)[0])
+        return loss(_as_steps(part._replace(obs=obs)), weights, duals)
+
+    def update(state: tuple[Params, OptStates], chosen: Array) -> tuple[Tree, Metrics]:
+        part = jax.tree.map(lambda x: x[:, chosen], sequences)
+        params, opt_states, metrics = optimiser.step(functools.partial(loss_of, part), *state)
         return (params, opt_states), metrics
 
-    order = shuffled(key, len(batch.target), config.epochs, config.minibatches)
+    order = shuffled(key, count, config.epochs, config.minibatches)
     (params, opt_states), metrics = jax.lax.scan(update, (params, agent.opt_states), order)
     return Agent(params, opt_states), {**facts, **metrics}
 
 
 def with_advantages(
-    config: OnPolicyConfig, network: ActorValue, params: Params, rollout: Rollout
+    config: OnPolicyConfig, network: Actor, params: Params, rollout: Rollout
 ) -> tuple[Params, Batch, Metrics]:
     """The rollout as a batch, and `params` with the critic's units brought up to date."""
     obs, next_obs = (
@@ -80,7 +90,7 @@ def with_advantages(
     batch = Batch(obs, rollout.extras, advantage, params.units.to_standard(target))
     unexplained = errors.variance / targets.deviation(floor=1e-5) ** 2
     facts = {"critic/target": targets.mean, "critic/explained": jnp.maximum(1 - unexplained, -1)}
-    return params, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch), facts
+    return params, _as_steps(batch), facts
 
 
 def shuffled(key: Key, steps: int, epochs: int, minibatches: int) -> Array:
@@ -88,3 +98,7 @@ def shuffled(key: Key, steps: int, epochs: int, minibatches: int) -> Array:
     size = math.ceil(steps / minibatches)
     orders = jax.vmap(lambda key: jax.random.permutation(key, steps))(jax.random.split(key, epochs))
     return orders[:, jnp.arange(minibatches * size) % steps].reshape(-1, size)
+
+
+def _as_steps(batch: Batch) -> Batch:
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)

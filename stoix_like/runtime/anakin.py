@@ -4,8 +4,7 @@ Hessel et al. 2021, "Podracer architectures for scalable Reinforcement Learning"
 """
 
 import functools
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,46 +13,25 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
-from stoix_like.core.collectives import AXIS, device_mean, device_share
+from stoix_like.core.collectives import device_mean, device_share
 from stoix_like.core.records import Agent, Key, LearnerState, Rollout, TimeStep, Tree
-from stoix_like.core.settings import float_settings
 from stoix_like.core.simulator import Simulator, World
 from stoix_like.core.system import Mode, System
-from stoix_like.runtime import episodes, placement, report
+from stoix_like.runtime import episodes, placement
+from stoix_like.runtime.base import MAX_ITERATIONS, Controls, Rows, Runtime
 from stoix_like.runtime.episodes import EpisodeState
 from stoix_like.runtime.placement import SHARED
 from stoix_like.runtime.report import Report
 
-MAX_ITERATIONS = 256  # Per call, so that the report has a fixed size however long the run is.
 
-
-class Controls(NamedTuple):
-    """What can change without a new compilation."""
-
-    floats: Mapping[str, Tree]  # The system's float settings.
-    warmup: Tree  # Iterations without learning.
-    schedule: Tree  # Iterations over which `progress` goes from 0 to 1.
-
-
-class Anakin:
-    """An iteration is one rollout and one learning phase.
-
-    Randomness comes from the state alone, so it makes no difference how a run's iterations are
-    divided among calls to `advance`.
-    """
-
+class Anakin(Runtime):
     def __init__(self, system: System, simulator: Simulator, mesh: Mesh, anneal_steps: int) -> None:
-        self.system, self.simulator, self.mesh = system, simulator, mesh
-        self.steps_per_iteration = system.num_envs * system.config.rollout_length
-        self.controls = Controls(
-            floats={name: np.float32(x) for name, x in float_settings(system.config).items()},
-            warmup=np.int32(system.warmup_rollouts),
-            schedule=np.float32(anneal_steps / self.steps_per_iteration),
-        )
+        super().__init__(system, mesh, anneal_steps)
+        self.simulator = simulator
         self._init = jax.jit(self._initial_state)
         shapes = self._init.eval_shape(np.uint32(0), self.controls)
         self._specs = placement.partition(shapes)
-        self.abstract_state: LearnerState = placement.placed(shapes, self._specs, mesh)
+        self.abstract_state = placement.placed(shapes, self._specs, mesh)
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
 
     def lower_init(self) -> Lowered:
@@ -70,17 +48,23 @@ class Anakin:
         return program(np.uint32(seed), self.controls)
 
     def advance(
-        self, program: Compiled, state: LearnerState, first: int, count: int
-    ) -> tuple[LearnerState, dict[str, np.ndarray]]:
-        """Runs `count` iterations from number `first`, using up `state`. Reports each of them."""
+        self,
+        program: Compiled,
+        state: LearnerState,
+        first: int,
+        count: int,
+        check: Callable[[], None] = lambda: None,
+    ) -> tuple[LearnerState, Rows]:
         state, rows = program(state, self.controls, np.int32(first), np.int32(count))
         return state, dict(zip(rows.names, np.asarray(rows.values)[:count].T, strict=True))
 
     def _initial_state(self, seed: Array, controls: Controls) -> LearnerState:
+        system = self.system.with_floats(controls.floats)
         key, agent_key, env_key = jax.random.split(jax.random.PRNGKey(seed), 3)
-        agent = self.system.with_floats(controls.floats).init(agent_key)
-        env_state, timestep = episodes.start(self.simulator, env_key, self.system.num_envs)
-        return LearnerState(*agent, key, env_state, timestep)
+        env_state, timestep = episodes.start(self.simulator, env_key, system.num_envs)
+        memory = jax.vmap(system.blank_memory, axis_size=system.num_envs)()
+        timestep = timestep._replace(observation=timestep.observation._replace(memory=memory))
+        return LearnerState(*system.init(agent_key), key, env_state, timestep)
 
     def _advance(
         self, state: LearnerState, controls: Controls, first: Array, count: Array
@@ -100,45 +84,39 @@ class Anakin:
         self, state: LearnerState, controls: Controls, iteration: Array
     ) -> tuple[LearnerState, Report]:
         system = self.system.with_floats(controls.floats)
-        keys = jax.random.split(state.key, 1 + 2 * self.mesh.size)
-        act_key, learn_key = keys[1:].reshape(-1, 2, *state.key.shape)[jax.lax.axis_index(AXIS)]
-
+        key, act_key, learn_key = self._keys(state.key)
         shape = (system.config.rollout_length, device_share(system.num_envs))
         (env_state, timestep), rollout = jax.lax.scan(
             functools.partial(self._step, system, state.params),
             (state.env_state, state.timestep),
             jax.random.split(act_key, shape),
         )
-        agent = system.remember(Agent(state.params, state.opt_states, state.buffer_state), rollout)
-
-        @jax.jit
-        def learn(agent: Agent) -> tuple[Agent, Report]:
-            progress = jnp.minimum(iteration / controls.schedule, 1)
-            agent, metrics = system.learn(agent, rollout, learn_key, progress)
-            return agent, report.of_learning(metrics)
-
-        nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
-        warm = iteration >= controls.warmup
-        agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
-        state = LearnerState(**agent._asdict(), key=keys[0], env_state=env_state, timestep=timestep)
-        return state, report.joined(report.of_rollout(rollout), learnt)
+        agent, row = self._learn(Agent(*state[:3]), rollout, learn_key, controls, iteration)
+        return LearnerState(*agent, key, env_state, timestep), row
 
     def _step(
         self, system: System, params: Tree, carry: tuple[EpisodeState, TimeStep], keys: Key
     ) -> tuple[tuple[EpisodeState, TimeStep], Rollout]:
-        env_state, before = carry
+        (env_state, before), mode = carry, Mode(training=True)
 
-        def act(obs: Tree, state: Tree, key: Key) -> tuple[Array, Tree]:
-            return system.act(params, obs, key, Mode(training=True), World(self.simulator, state))
+        def act(obs: Tree, state: Tree, key: Key) -> tuple[Array, Tree, Tree]:
+            action, extras = system.act(params, obs, key, mode, World(self.simulator, state))
+            return action, extras, system.recall(params, obs, mode)
 
-        action, extras = jax.vmap(act)(before.observation, env_state.simulator_state, keys)
+        action, extras, memory = jax.vmap(act)(before.observation, env_state.simulator_state, keys)
         env_state, after = episodes.step(self.simulator, env_state, action)
-        return (env_state, after), Rollout(
+        info, next_obs = after.extras
+        kept = episodes.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
+        carried = after._replace(
+            observation=after.observation._replace(memory=kept),
+            extras=episodes.Extras(info._replace(success=None), next_obs),
+        )
+        return (env_state, carried), Rollout(
             obs=before.observation,
             extras=extras,
             reward=after.reward,
             terminated=after.terminated,
             truncated=after.truncated,
-            next_obs=after.extras.next_obs,
-            info=after.extras.episode_metrics,
+            next_obs=next_obs._replace(memory=memory),
+            info=info,
         )

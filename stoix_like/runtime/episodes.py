@@ -67,7 +67,9 @@ def step(
         episode_return=jnp.where(ended, score, episodes.episode_return),
         episode_length=jnp.where(ended, length, episodes.episode_length),
     )
-    metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, ended)
+    metrics = EpisodeMetrics(
+        episodes.episode_return, episodes.episode_length, ended, timestep.extras
+    )
     extras = Extras(metrics, next_obs=timestep.observation)
     return episodes, timestep._replace(observation=obs, extras=extras)
 

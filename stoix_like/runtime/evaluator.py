@@ -1,7 +1,8 @@
 """Scores a policy on whole episodes, in a compiled program that shares nothing with training."""
 
 import math
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,21 +13,64 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
+from stoix_like.core.environment import Camera
 from stoix_like.core.records import Key, Observation, Tree
-from stoix_like.core.settings import float_settings
 from stoix_like.core.simulator import Simulator, World
-from stoix_like.core.system import Mode, System
+from stoix_like.core.system import Mode, Player
 from stoix_like.runtime import placement
 from stoix_like.runtime.placement import SHARED, SPLIT
 
-DEFAULT_MAX_STEPS = 10_000  # For tasks that have no time limit.
-_STREAM = 0xE7A1  # Sets evaluation's keys apart from those that training draws from the same seed.
+STREAM = 0xE7A1  # Sets evaluation's keys apart from those that training draws from the same seed.
 
 
 class Scores(NamedTuple):
     returns: Tree  # [episodes]
     lengths: Tree  # [episodes]
     unfinished: Tree  # [episodes] bool: stopped by the cap on steps, not by the task
+    successes: Tree = -1  # [episodes] 1 or 0, or -1 where the task did not say
+
+    @property
+    def success_rate(self) -> float | None:
+        """None for a task that never says. If it says only sometimes, silence is failure."""
+        said = np.asarray(self.successes)
+        return float((said > 0).mean()) if (said >= 0).any() else None
+
+
+class Scene(NamedTuple):
+    """A moment of an episode that is being watched."""
+
+    state: Tree  # The task's own, for its camera.
+    obs: Observation
+    score: float  # The return so far.
+
+
+@dataclass
+class Evaluator(ABC):
+    """An episode's randomness depends on the seed and its number alone.
+
+    Every episode that starts is played to its end, so short episodes are not favoured.
+    """
+
+    player: Player
+    mesh: Mesh
+    episodes: int
+    mode: Mode
+    cap: int  # On the steps of an episode.
+
+    @abstractmethod
+    def lower(self, abstract_params: Tree) -> Lowered: ...
+
+    @abstractmethod
+    def run(self, program: Compiled, params: Tree, seed: int) -> Scores: ...
+
+    @abstractmethod
+    def watch(
+        self, program: Compiled, params: Tree, seed: int
+    ) -> tuple[Camera | None, Iterator[Scene]]:
+        """The first episode, step by step."""
+
+    def close(self) -> None:
+        return None
 
 
 class _Play(NamedTuple):
@@ -36,19 +80,11 @@ class _Play(NamedTuple):
     scores: Scores
 
 
-@dataclass(frozen=True)
-class Evaluator:
-    """Every episode has an environment of its own, so short episodes are not favoured.
+@dataclass
+class SimulatedEvaluator(Evaluator):
+    """Plays all episodes side by side, over the devices."""
 
-    An episode's randomness depends on the seed and its number, and not on the devices.
-    """
-
-    system: System
     simulator: Simulator
-    mesh: Mesh
-    episodes: int
-    mode: Mode
-    max_steps: int | None = None
 
     def lower(self, abstract_params: Tree) -> Lowered:
         inputs = (SHARED, SHARED, SHARED, SHARED, SPLIT)
@@ -59,35 +95,54 @@ class Evaluator:
         scores = program(params, *self._arguments(seed))
         return jax.tree.map(lambda x: np.asarray(x)[: self.episodes], scores)
 
+    def watch(
+        self, program: Compiled, params: Tree, seed: int
+    ) -> tuple[Camera | None, Iterator[Scene]]:
+        def scenes() -> Iterator[Scene]:
+            play, step = jax.jit(self._begin)(np.uint32(seed), np.uint32(0)), jax.jit(self._step)
+            while True:
+                state, obs, _, scores = jax.device_get(play)
+                yield Scene(state[self.simulator.inner], obs, float(scores.returns))
+                if not scores.unfinished or scores.lengths >= self.cap:
+                    return
+                play = step(params, self.player.floats, play)
+
+        return getattr(self.simulator.env, "camera", lambda: None)(), scenes()
+
     def _arguments(self, seed: int) -> tuple[Tree, ...]:
-        floats = {name: np.float32(x) for name, x in float_settings(self.system.config).items()}
-        cap = self.max_steps or self.simulator.spec.time_limit or DEFAULT_MAX_STEPS
         padded = math.ceil(self.episodes / self.mesh.size) * self.mesh.size
-        return floats, np.uint32(seed), np.int32(cap), np.arange(padded, dtype=np.uint32)
+        numbers = np.arange(padded, dtype=np.uint32)
+        return self.player.floats, np.uint32(seed), np.int32(self.cap), numbers
 
     def _play_all(
         self, params: Tree, floats: Mapping[str, Array], seed: Array, cap: Array, numbers: Array
     ) -> Scores:
-        system = self.system.with_floats(floats)
-        root = jax.random.fold_in(jax.random.PRNGKey(seed), _STREAM)
-
-        def begin(number: Array) -> _Play:
-            key, reset_key = jax.random.split(jax.random.fold_in(root, number))
-            state, first = self.simulator.reset(reset_key)
-            scores = Scores(jnp.float32(0), jnp.int32(0), jnp.bool(True))
-            return _Play(state, first.observation, key, scores)
-
-        def step(play: _Play) -> _Play:
-            key, act_key, step_key = jax.random.split(play.key, 3)
-            world = World(self.simulator, play.state)
-            action, _ = system.act(params, play.obs, act_key, self.mode, world)
-            state, timestep = self.simulator.step(play.state, action, step_key)
-            returns, lengths, live = play.scores
-            returns += jnp.where(live, timestep.reward, 0)
-            scores = Scores(returns, lengths + live, live & ~timestep.last)
-            return _Play(state, timestep.observation, key, scores)
-
         def any_left(plays: _Play) -> Array:
             return (plays.scores.unfinished & (plays.scores.lengths < cap)).any()
 
-        return jax.lax.while_loop(any_left, jax.vmap(step), jax.vmap(begin)(numbers)).scores
+        plays = jax.vmap(self._begin, (None, 0))(seed, numbers)
+        step = jax.vmap(lambda play: self._step(params, floats, play))
+        return jax.lax.while_loop(any_left, step, plays).scores
+
+    def _begin(self, seed: Array, number: Array) -> _Play:
+        root = jax.random.fold_in(jax.random.PRNGKey(seed), STREAM)
+        key, reset_key = jax.random.split(jax.random.fold_in(root, number))
+        state, first = self.simulator.reset(reset_key)
+        obs = first.observation._replace(memory=self.player.blank_memory())
+        return _Play(
+            state, obs, key, Scores(jnp.float32(0), jnp.int32(0), jnp.bool(1), jnp.int8(-1))
+        )
+
+    def _step(self, params: Tree, floats: Mapping[str, Array], play: _Play) -> _Play:
+        player, world = self.player.with_floats(floats), World(self.simulator, play.state)
+        key, act_key, step_key = jax.random.split(play.key, 3)
+        action, _ = player.act(params, play.obs, act_key, self.mode, world)
+        state, timestep = self.simulator.step(play.state, action, step_key)
+        obs = timestep.observation._replace(memory=player.recall(params, play.obs, self.mode))
+        returns, lengths, live, success = play.scores
+        returns += jnp.where(live, timestep.reward, 0)
+        if timestep.extras is not None:
+            success = jnp.where(live, timestep.extras, success)
+        return _Play(
+            state, obs, key, Scores(returns, lengths + live, live & ~timestep.last, success)
+        )

@@ -17,6 +17,10 @@ def make_mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
 
 
+def everywhere(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, SHARED)
+
+
 def partition(state: LearnerState) -> LearnerState:
     """`SHARED` or `SPLIT` for every leaf."""
     by_environment = {"buffer_state", "env_state", "timestep"}

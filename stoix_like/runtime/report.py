@@ -10,7 +10,10 @@ from jax import Array
 from stoix_like.core.records import Metrics, Rollout
 
 # Means over a rollout's steps. The episode columns count as 0 on steps that end no episode.
-ROLLOUT_COLUMNS = ("observation", "reward", "episodes", "episode_return", "episode_length")
+ROLLOUT_COLUMNS = (
+    *("observation", "reward", "episodes", "episode_return", "episode_length"),
+    *("judged", "successes"),  # Episodes of which the task said whether they succeeded, and did.
+)
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["names"])
@@ -22,12 +25,15 @@ class Report:
 
 def of_rollout(rollout: Rollout) -> Report:
     ended = rollout.info.is_terminal_step
+    success = -1 if rollout.info.success is None else rollout.info.success
     columns = (
-        rollout.obs.agent_view.mean() + rollout.next_obs.agent_view.mean(),  # To notice a NaN by.
+        (0 * rollout.obs.agent_view + 0 * rollout.next_obs.agent_view).sum(),  # To notice a NaN by.
         rollout.reward,
         ended,
         jnp.where(ended, rollout.info.episode_return, 0),
         jnp.where(ended, rollout.info.episode_length, 0),
+        ended & (success >= 0),
+        ended & (success > 0),
     )
     return Report(ROLLOUT_COLUMNS, jnp.stack([column.mean() for column in columns]))
 

@@ -1,11 +1,12 @@
 """The settings of a run, apart from those of its system and its network."""
 
+import dataclasses
 from dataclasses import dataclass
-from dataclasses import field as dataclass_field
 from typing import Any, Generic, Literal, TypeVar
 
-from stoix_like.core.settings import setting
+from stoix_like.core.settings import group, setting
 from stoix_like.core.system import NetworkConfig, SystemConfig
+from stoix_like.runtime.actors_config import ActorsConfig
 
 MAX_STEPS = 10**15
 MAX_SEED = 2**32 - 1
@@ -15,9 +16,7 @@ MAX_EPISODES = 100_000
 @dataclass(frozen=True)
 class EnvConfig:
     name: str = setting("", "The task, typed as `env=SUITE/NAME`.")
-    kwargs: dict[str, Any] = dataclass_field(
-        default_factory=dict, metadata={"help": "For the suite's constructor: `env.kwargs.X=`."}
-    )
+    kwargs: dict[str, Any] = group("For the suite's constructor: `env.kwargs.X=`.")
     precision: Literal["highest", "high", "default"] = setting(
         "highest",
         "Of the simulator's matrix products. Lower ones can ruin physics on a GPU or TPU.",
@@ -45,6 +44,10 @@ class CheckpointConfig:
     every_seconds: float = setting(120.0, "Seconds between saves; 0 for no such saves.", least=0)
     keep_last: int = setting(2, "How many of the newest checkpoints are kept.", least=1)
     keep_best: int = setting(1, "How many with the best evaluation returns are kept.", least=0)
+    replay: bool = setting(True, "Save the replay too. Without it a resume is not exact.")
+    refill_steps: int = setting(
+        0, "Without it: steps collected before learning goes on, if above the warm-up.", least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class LogConfig:
     every_steps: int = setting(
         0, "Steps between training lines, besides one at each evaluation.", least=0, most=MAX_STEPS
     )
+    console: bool = setting(True, "Show the set-up, the progress and the summary.")
     tensorboard: bool = setting(False, "Also write metrics to `tensorboard/` in the run directory.")
     wandb: bool = setting(False, "Also send metrics to Weights & Biases.")
     wandb_project: str = setting("stoix-like", "The Weights & Biases project.")
@@ -73,6 +77,10 @@ class RunConfig(Generic[C]):
     run_dir: str | None = setting(
         None, "Where the run lives, and resumes from. Default: a new folder under `runs/`."
     )
+    init_from: str | None = setting(
+        None, "A run, checkpoint or export whose network and weights a new run starts from."
+    )
+    allow: tuple[str, ...] = setting((), "Modules that saved settings may have imported.")
     stop_at_return: float | None = setting(None, "Stop at the first evaluation that reaches this.")
     anneal_steps: int | None = setting(
         None,
@@ -83,6 +91,12 @@ class RunConfig(Generic[C]):
     env: EnvConfig = EnvConfig()
     system: C
     network: NetworkConfig = NetworkConfig()
+    actors: ActorsConfig = ActorsConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    def as_saved(self) -> dict[str, Any]:
+        """Without where the run happens to be, and without whom its owner trusts."""
+        values = dataclasses.asdict(self)
+        return {key: value for key, value in values.items() if key not in ("run_dir", "allow")}

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+POLL_SECONDS = 0.05
 _THREAD_NAME = "stoix-like background"
 
 
@@ -53,7 +54,7 @@ class Interrupts:
         """The result of `future`, unless a signal comes first."""
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
-        while not done.wait(0.05):
+        while not done.wait(POLL_SECONDS):
             self.check()
         return future.result()
 

@@ -9,7 +9,7 @@ import jax
 import platformdirs
 from jax.stages import Compiled, Lowered
 
-from stoix_like.experiment.interrupts import in_background
+from stoix_like.runtime.interrupts import in_background
 
 
 def start(program: Lowered, runs_once: bool = False) -> "Future[Compiled]":

@@ -1,45 +1,59 @@
 """From what the user typed to the whole configuration of a run.
 
 Later sources win: the dataclasses' defaults, the presets (or, on a resume, the run's own
-config.yaml), the named network, and what was typed.
+config.yaml), the network of `init_from`, the named network, and what was typed.
 """
 
 import dataclasses
+import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
+from stoix_like.config import catalogue, presets
+from stoix_like.config.presets import Layer
+from stoix_like.config.schema import EnvConfig, RunConfig
+from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.names import names_task
 from stoix_like.core.settings import parse, walk
 from stoix_like.core.system import System
-from stoix_like.experiment import catalogue, presets
-from stoix_like.experiment.config import RunConfig
-from stoix_like.experiment.presets import Layer
 
 # These change neither the learner state nor the experiment, so a resume may change them.
-ADJUSTABLE = ("total_steps", "run_dir", "stop_at_return", "eval.", "checkpoint.", "log.")
-FIXED = ("eval.search",)  # Scores with and without search could not be ranked together.
+ADJUSTABLE = (
+    *("total_steps", "run_dir", "stop_at_return", "allow"),
+    *("eval.", "checkpoint.", "log.", "actors."),
+)
+# Scores with and without search could not be ranked together, and the lag is part of the state.
+FIXED = ("eval.search", "actors.lag")
+
+
+def name_of(system: type[System]) -> str:
+    return system.Config.name or system.__name__.lower()
 
 
 def parse_run(system: type[System], *layers: Layer) -> RunConfig:
     """The defaults overridden by `layers`, checked."""
     values = _merged(*map(_long_form, layers))
     of_system = values.get("system", {})
-    name = system.Config.name
+    name = name_of(system)
     if (typed := str(of_system.get("name", name))) != name:
         if typed not in catalogue.SYSTEMS:
             raise unknown("system", typed, catalogue.SYSTEMS)
         raise UsageError(f"this command runs {name}. For {typed}: python -m systems.{typed}")
     _refuse_unknown_keys(values, RunConfig(system=system.Config()))
-    config = parse(RunConfig, {**values, "system": parse(system.Config, of_system, "system.")})
+    of_system = parse(system.Config, {**of_system, "name": name}, "system.")
+    config = parse(RunConfig, {**values, "system": of_system})
     if config.eval.search and not system.searches:
         raise UsageError(f"eval.search=true needs a system that searches, and {name} does not.")
     return config
 
 
-def resolve(system: type[System], typed: Layer, saved: Layer | None = None) -> RunConfig:
+def resolve(
+    system: type[System], typed: Layer, saved: Layer | None = None, inherited: Layer | None = None
+) -> RunConfig:
     """The configuration of a new run, or of the one whose config.yaml holds `saved`."""
     typed = _long_form(typed)
     _refuse_unknown_keys(typed, RunConfig(system=system.Config()))
@@ -51,12 +65,29 @@ def resolve(system: type[System], typed: Layer, saved: Layer | None = None) -> R
     if saved is not None:
         # A run that stopped at its return must be able to go on when the key is left out.
         config = parse_run(system, saved, {"stop_at_return": None}, *named, typed)
-        return _resumed(config, parse_run(system, saved))
+        config = _resumed(config, parse_run(system, saved))
+        names = [
+            "" if "name" in typed.get("env", {}) else catalogue.code_of(config.env.name),
+            "" if "module" in typed.get("network", {}) else config.network.module,
+        ]
+        user_code.require_allowed(names, config.allow, config.run_dir)
+        return config
     catalogue.check_suite(chosen.env.name)
     preset = chosen.preset or ("cpu" if jax.default_backend() == "cpu" else "accelerator")
-    tuned = presets.tuned_layers(system.Config.name, chosen.env.name, preset)
-    config = parse_run(system, *tuned, *named, typed, {"preset": preset})
+    own = [inherited or {}, *named, typed]
+    recurrent = parse_run(system, *({"network": x.get("network", {})} for x in own)).network.memory
+    sections = [preset, "memory"] if recurrent else [preset]
+    tuned = presets.tuned_layers(name_of(system), chosen.env.name, *sections)
+    config = parse_run(system, *tuned, *own, {"preset": preset})
+    config = dataclasses.replace(config, init_from=_portable(config.init_from))
     return dataclasses.replace(config, anneal_steps=config.anneal_steps or config.total_steps)
+
+
+def preset_env(name: str) -> EnvConfig:
+    """A task as every system's presets would set it up."""
+    catalogue.check_suite(name)
+    values = _merged(*presets.tuned_layers("", name)).get("env", {})
+    return parse(EnvConfig, {**values, "name": name}, "env.")
 
 
 def fit_sizes(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig, list[str]]:
@@ -80,6 +111,12 @@ def fit_sizes(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig
     return config, notices
 
 
+def fitting_devices(config: RunConfig, devices: int) -> int:
+    """The most of `devices` over which every size divides."""
+    common = math.gcd(*(size for _, size, declared in walk(config) if declared.get("split")))
+    return max(count for count in range(1, devices + 1) if common % count == 0)
+
+
 def replaced(config: Any, key: str, value: Any) -> Any:
     """`config` with one setting, named by its dotted key, changed."""
     name, _, rest = key.partition(".")
@@ -89,12 +126,15 @@ def replaced(config: Any, key: str, value: Any) -> Any:
 
 def same_task(typed: str, env_id: str) -> bool:
     (suite, _, name), (id_suite, _, id_name) = typed.partition("/"), env_id.partition("/")
-    return suite.lower() == id_suite and names_task(name, id_name)
+    (module, _, name), (id_module, _, id_name) = name.rpartition(":"), id_name.rpartition(":")
+    return (suite.lower(), module) == (id_suite, id_module) and names_task(name, id_name)
 
 
 def _resumed(config: RunConfig, saved: RunConfig) -> RunConfig:
     if same_task(config.env.name, saved.env.name):
         config = replaced(config, "env.name", saved.env.name)
+    if _last_part(config.init_from) == _last_part(saved.init_from):  # It may have moved since.
+        config = replaced(config, "init_from", saved.init_from)
     changes = [
         f"{key}={new} (it has {old})"
         for (key, new, _), (_, old, _) in zip(walk(config), walk(saved), strict=True)
@@ -108,12 +148,21 @@ def _resumed(config: RunConfig, saved: RunConfig) -> RunConfig:
     return config
 
 
+def _portable(path: str | None) -> str | None:
+    return os.path.relpath(path) if path and os.path.isabs(path) else path
+
+
+def _last_part(path: str | None) -> str | None:
+    return path and os.path.basename(os.path.normpath(path))
+
+
 def _refuse_unknown_keys(values: Layer, defaults: RunConfig) -> None:
     """Offers the nearest key in any group: `gamma` is not at the top, but `system.gamma` exists."""
     known = [key for key, _, _ in walk(defaults)]
     groups = {key.partition(".")[0] for key in known}
+    unchecked = tuple(f"{key}." for key, _, declared in walk(defaults) if declared.get("open"))
     for key in _keys(values):
-        if key not in known and key not in groups and not key.startswith("env.kwargs."):
+        if key not in known and key not in groups and not key.startswith(unchecked):
             elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
             raise unknown("key", key, [*known, "env", "network"], nearest=elsewhere)
 

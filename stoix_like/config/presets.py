@@ -13,7 +13,7 @@ from stoix_like.core.names import short_name
 Layer = Mapping[str, Any]
 
 
-def tuned_layers(system: str, env: str, preset: str) -> Iterator[Layer]:
+def tuned_layers(system: str, env: str, *sections: str) -> Iterator[Layer]:
     """The presets that apply, from the most general. A later one overrides an earlier one."""
     suite, _, name = env.partition("/")
     task = f"{suite.lower()}/{short_name(name)}"
@@ -21,8 +21,7 @@ def tuned_layers(system: str, env: str, preset: str) -> Iterator[Layer]:
     for entries in (files[owner] for owner in ("every_system", system) if owner in files):
         for entry in yaml.safe_load(entries.read_text()):
             if any(fnmatchcase(task, short_name(pattern)) for pattern in entry["envs"]):
-                yield entry.get("settings", {})
-                yield entry.get(preset, {})
+                yield from (entry.get(section, {}) for section in ("settings", *sections))
 
 
 def network_layer(name: str) -> Layer:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.tree_util import SequenceKey, keystr
 
@@ -31,15 +32,22 @@ def to_plain(tree: Tree) -> Tree:
 def from_plain(plain: Tree, template: Tree) -> Tree:
     """The inverse of `to_plain`, for a `template` of shapes and shardings."""
 
-    def look_up(path: Tree, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    def look_up(path: Tree, wanted: jax.ShapeDtypeStruct) -> Any:
         if not wanted.size:
-            return jnp.zeros(wanted.shape, wanted.dtype, device=wanted.sharding)
+            empty = np.zeros(wanted.shape, wanted.dtype)
+            return jax.device_put(empty, wanted.sharding) if wanted.sharding else empty
         node = plain
         for step in _steps(path):
             node = node[step]
         return jax.random.wrap_key_data(node, dtype=wanted.dtype) if _is_key(wanted) else node
 
     return jax.tree.map_with_path(look_up, template)
+
+
+def by_path(tree: Tree) -> dict[str, Any]:
+    """The leaves, under names such as `params/ac_params/params/action_head/Dense_0/bias`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def _steps(path: Tree) -> Iterator[int | str]:

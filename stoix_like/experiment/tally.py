@@ -1,48 +1,13 @@
-"""metrics.jsonl, and the sums from which its training lines are made."""
+"""The sums from which a run's training lines are made."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from stoix_like.core.errors import RunError, UsageError
-from stoix_like.experiment.run_directory import write_whole
+from stoix_like.core.errors import RunError
+from stoix_like.runtime.base import Rows
 from stoix_like.runtime.report import ROLLOUT_COLUMNS
-
-Line = dict[str, Any]
-Rows = Mapping[str, np.ndarray]  # By name, a value for each iteration.
-
-
-def read_lines(path: Path) -> list[Line]:
-    """A last line that a crash cut short is left out."""
-    texts = path.read_text("utf-8-sig").rstrip().splitlines() if path.exists() else []
-    lines = []
-    for number, text in enumerate(texts, 1):
-        try:
-            lines.append(json.loads(text))
-        except ValueError:
-            if text.strip() and number < len(texts):
-                raise UsageError(f"line {number} of {path} is not JSON.") from None
-    return lines
-
-
-def evaluation_returns(lines: list[Line]) -> dict[int, float]:
-    return {line["step"]: line["eval/return"] for line in lines if "eval/return" in line}
-
-
-def rewind(path: Path, step: int) -> list[Line]:
-    """Drops the lines after `step`, which a run resumed from there is about to write again."""
-    lines = [line for line in read_lines(path) if line["step"] <= step]
-    write_whole(path, "".join(map(_encoded, lines)))
-    return lines
-
-
-def append(path: Path, line: Line) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(_encoded(line))
+from stoix_like.storage.metrics import Line
 
 
 def require_finite(rows: Rows, first_step: int, steps_per_row: int) -> None:
@@ -74,12 +39,16 @@ class Tally:
 
     def line(self, steps_per_iteration: int) -> Line:
         steps, ends = self.iterations * steps_per_iteration, self.sums["episodes"]
-        learnt = [name for name in self.sums if name not in ROLLOUT_COLUMNS]
+        timings = {name: round(x, 3) for name, x in self.sums.items() if name.startswith("time/")}
+        learnt = [name for name in self.sums if name not in (*ROLLOUT_COLUMNS, *timings)]
+        judged = {"train/success_rate": self.sums["successes"]} if self.sums["judged"] else {}
         return {
             "train/return": _short(self.sums["episode_return"] / ends) if ends else None,
             "train/length": _short(self.sums["episode_length"] / ends) if ends else None,
             "train/episodes": round(ends * steps_per_iteration),
+            **{name: _short(successes / ends) for name, successes in judged.items()},
             "train/steps_per_s": round(steps / self.seconds, 1),
+            **timings,
             **{
                 name: _short(self.sums[name] / self.learning_iterations)
                 for name in (learnt if self.learning_iterations else ())
@@ -90,7 +59,3 @@ class Tally:
 def _short(value: float) -> float:
     """Without the digits that float32 never had."""
     return float(f"{value:.6g}")
-
-
-def _encoded(line: Line) -> str:
-    return json.dumps(line, allow_nan=False) + "\n"

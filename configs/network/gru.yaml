@@ -1,0 +1,2 @@
+# A GRU follows each torso.
+memory: gru

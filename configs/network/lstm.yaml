@@ -1,0 +1,2 @@
+# An LSTM follows each torso.
+memory: lstm

@@ -1,0 +1,77 @@
+"""How each suite's tasks are drawn for a video. None needs a display or OpenGL."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from stoix_like.core.environment import Camera
+
+from .sketch import Sketch
+
+_GRID_RATE = 10  # Steps a second, for tasks that have no time of their own.
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+for _driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+    os.environ.setdefault(_driver, "dummy")
+
+
+def gymnasium_camera(env: Any) -> Camera | None:
+    """MuJoCo's own renderer is used where `MUJOCO_GL` names an OpenGL for it."""
+    inner, rate = env.unwrapped, env.metadata.get("render_fps") or _GRID_RATE
+    if hasattr(inner, "mujoco_renderer") and "MUJOCO_GL" not in os.environ:
+        sketch = Sketch(inner.model)
+        return Camera(rate, lambda _: sketch(inner.data.geom_xpos, inner.data.geom_xmat))
+    return Camera(rate, lambda _: env.render()) if env.render_mode == "rgb_array" else None
+
+
+def gymnax_camera(env: Any, params: Any) -> Camera | None:
+    """Classic control is drawn by Gymnasium. A grid is best shown as it is observed."""
+    import gymnasium
+    from gymnax.visualize import vis_gym
+
+    if env.name in vis_gym.SUPPORTED_GYM_ENVS:
+        twin: Any = gymnasium.make(env.name, render_mode="rgb_array").unwrapped
+        vis_gym.set_gym_params(twin, env.name, params)
+
+        def draw(state: Any) -> np.ndarray:
+            twin.state, twin.last_u = (
+                vis_gym.get_gym_state(state, env.name),
+                getattr(state, "last_u", 0),
+            )
+            return twin.render()
+
+        return Camera(twin.metadata["render_fps"], draw)
+    if hasattr(env, "render") and len(env.observation_space(params).shape) < 2:
+        return Camera(_GRID_RATE, lambda state: _pixels(env.render(state, params)[0]))
+    return None
+
+
+def brax_camera(env: Any) -> Camera:
+    from brax.io import html
+    from scipy.spatial.transform import Rotation
+
+    model = env.sys.mj_model
+    sketch, body = Sketch(model), model.geom_bodyid
+
+    def draw(state: Any) -> np.ndarray:
+        links = state.pipeline_state.x  # Brax's links are MuJoCo's bodies, less the world.
+        turn = Rotation.from_quat(np.vstack([[1, 0, 0, 0], links.rot])[body], scalar_first=True)
+        centres = np.vstack([[0, 0, 0], links.pos])[body] + turn.apply(model.geom_pos)
+        own = Rotation.from_quat(model.geom_quat, scalar_first=True)
+        return sketch(centres, (turn * own).as_matrix())
+
+    def page(states: list[Any]) -> str:
+        timed = env.sys.tree_replace({"opt.timestep": env.dt})
+        return html.render(timed, [x.pipeline_state for x in states], height="100vh", colab=False)
+
+    return Camera(1 / float(env.dt), draw, page)
+
+
+def _pixels(figure: Any) -> np.ndarray:
+    from matplotlib import pyplot
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    (canvas := FigureCanvasAgg(figure)).draw()
+    pyplot.close(figure)
+    return np.array(canvas.buffer_rgba())[..., :3]

@@ -1,0 +1,164 @@
+"""Training and loading policies from Python."""
+
+import dataclasses
+import functools
+import json
+import os
+import pathlib
+import signal
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+
+from stoix_like.config import catalogue
+from stoix_like.core import user_code
+from stoix_like.core.errors import UsageError
+from stoix_like.core.settings import parse
+from stoix_like.core.system import NetworkConfig, System, SystemConfig
+from stoix_like.policies import opening
+from stoix_like.policies.policy import Policy
+from stoix_like.policies.request import Request
+from stoix_like.runtime.interrupts import Interrupted
+from stoix_like.storage import files, metrics
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    run_dir: os.PathLike[str]
+    step: int
+    metrics: list[dict[str, Any]] = dataclasses.field(repr=False)  # The lines of metrics.jsonl.
+    policy: Policy  # Of the last checkpoint.
+
+
+def train(
+    algorithm: str | type[System] | None = None,
+    /,
+    *,
+    torso: nn.Module | None = None,
+    **settings: Any,
+) -> Run:
+    """Starts or resumes a run, as `python -m systems.NAME` does.
+
+    Args:
+        algorithm: "mpo", "vmpo", "spo", "ppo", or a class of your own.
+        torso: A Flax module that takes a batch of observations, in the place of the MLP.
+        settings: The keys of the command line. A group is a dictionary, `system={"gamma": 0.9}`,
+            or its keys are dotted, `**{"system.gamma": 0.9}`. `env` is "SUITE/NAME", a gymnax or
+            Brax environment, or a function that makes a Gymnasium one.
+
+    Raises:
+        UsageError: For a mistake in the arguments, before anything is written.
+        RunError: If the run fails.
+        KeyboardInterrupt: After saving.
+    """
+    from stoix_like.experiment import training
+
+    if algorithm is None and isinstance(settings.get("system"), str | type):
+        algorithm = settings.pop("system")
+    system = catalogue.find_system(algorithm) if isinstance(algorithm, str) else algorithm
+    if not (isinstance(system, type) and issubclass(system, System)):
+        raise UsageError(f"train takes a system's name or class first, not {algorithm!r}.")
+    typed = _as_typed(settings | ({} if torso is None else {"network.torso": torso}))
+    try:
+        directory = training.train(system, typed)
+    except Interrupted as stop:
+        kind = KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit
+        raise kind(128 + stop.number) from None
+    module = (directory.read_config() or {})["network"]["module"] or ""  # It has just been run.
+    policy = load_policy(directory.path, allow=[x for x in [module.partition(":")[0]] if x])
+    where = directory.path if files.is_remote(directory.path) else pathlib.Path(directory.path)
+    return Run(where, policy.step or 0, metrics.read_lines(directory.metrics), policy)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "last",
+    allow: str | Sequence[str] = (),
+    ema: bool = True,
+    env: str | None = None,
+    activation: str | None = None,
+    torso: nn.Module | None = None,
+) -> Policy:
+    """The policy in a run directory, a checkpoint or an export.
+
+    Args:
+        path: Local, or gs://.
+        checkpoint: "last", "best" or a step.
+        allow: The modules that hold the run's own system or torso. No other is imported.
+        ema: Whether to use the moving average of the weights, where the run kept one.
+        env: For a bare checkpoint, which has no settings: its task.
+        activation: Likewise, if that is not "relu".
+        torso: The module that it was trained with, if its settings could not be saved.
+    """
+    if torso is not None:
+        _torso_settings(torso)
+    asked: dict[str, Any] = {
+        "checkpoint": checkpoint,
+        "allow": allow if isinstance(allow, str) else list(allow),
+    }
+    asked |= {"ema": ema, "env": {"name": env} if env else {}}
+    asked |= {"network": {"activation": activation} if activation else {}}
+    saved = opening.open_policy(path, parse(Request, asked))
+    for note in saved.notes:
+        warnings.warn(note, stacklevel=2)
+    return Policy(saved)
+
+
+def _as_typed(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested plain values, as the command line gives them."""
+    typed: dict[str, Any] = {}
+    for key, value in _dotted(settings):
+        if isinstance(value, nn.Module) and key in ("network", "network.torso"):
+            typed.setdefault("network", {}).update(_torso_settings(value))
+            continue
+        if key in ("env", "env.name") and not isinstance(value, str):
+            value = f"python/{_name_of_task(value)}"
+        *groups, name = f"{key}.name".split(".") if key in ("env", "network") else key.split(".")
+        node = functools.reduce(lambda node, group: node.setdefault(group, {}), groups, typed)
+        node[name] = _plain(key, value)
+    return typed
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, SystemConfig | NetworkConfig):
+            value = dataclasses.asdict(value)
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _plain(key: str, value: Any) -> Any:
+    def converted(odd: Any) -> Any:
+        return os.fspath(odd) if isinstance(odd, os.PathLike) else odd.tolist()
+
+    try:
+        return json.loads(json.dumps(value, default=converted))
+    except AttributeError:
+        raise UsageError(
+            f"{key}={value!r} cannot be saved in config.yaml: it is not plain data."
+        ) from None
+
+
+def _name_of_task(task: Any) -> str:
+    """That of its class or function, under which a later process can make it again."""
+    maker = task[0] if isinstance(task, tuple) and task else getattr(task, "func", task)
+    maker = maker if hasattr(maker, "__qualname__") else type(maker)
+    return user_code.hand_over(user_code.qualified(maker), task)
+
+
+def _torso_settings(module: nn.Module) -> dict[str, Any]:
+    """Its class and arguments. If those are not plain data, only the object itself will do."""
+    fields = [x for x in dataclasses.fields(module) if x.name not in ("parent", "name")]
+    given = {x.name: value for x in fields if (value := getattr(module, x.name)) is not x.default}
+    try:
+        return {"module": user_code.name_of(type(module)), "kwargs": json.loads(json.dumps(given))}
+    except TypeError:
+        return {"module": user_code.hand_over(user_code.qualified(type(module)) + "()", module)}

@@ -1,0 +1,1 @@
+"""The verbs of `stoix-like`: the keys of each, and how its result is shown."""

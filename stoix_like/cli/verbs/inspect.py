@@ -1,0 +1,47 @@
+"""`stoix-like inspect`."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from rich.filesize import decimal
+
+from stoix_like.core.settings import setting
+from stoix_like.policies import opening
+from stoix_like.policies.request import Request
+from stoix_like.storage import checkpoints, inspection, metrics
+from stoix_like.storage.run_directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class Options:
+    checkpoint: str | None = setting(None, "Of a run: `last` (the default), `best` or a step.")
+
+
+def run(text: str, options: Options) -> dict[str, Any]:
+    path, request = opening.existing(text), Request(options.checkpoint)
+    directory = RunDirectory(path)
+    if directory.read_info() is not None:
+        path, steps = directory.checkpoints, checkpoints.saved_steps(directory.checkpoints)
+        best = checkpoints.best_step(steps, metrics.read_lines(directory.metrics))
+        path /= str(request.choose_step(directory.path, steps, best) or steps[-1])
+    elif steps := [x for x in checkpoints.steps_in(path) if (path / str(x)).is_dir()]:
+        path /= str(request.choose_step(path, steps, None) or steps[-1])
+    else:
+        request.refuse_choice(path, None)
+    return inspection.inspect(path)
+
+
+def show(result: dict[str, Any]) -> None:
+    """Each line has a whole path, so that it can be searched for."""
+    items = itertools.groupby(result["leaves"], lambda leaf: leaf["item"])
+    for tree, (_, group) in zip(result["trees"], items, strict=False):
+        leaves = list(group)
+        size = sum(leaf["bytes"] or 0 for leaf in leaves)
+        print(f"{tree}: {len(leaves):,} entries" + f", {decimal(size)}" * bool(size))
+        width = max(len(leaf["path"]) for leaf in leaves)
+        for leaf in leaves:
+            facts = "(empty)" * leaf["empty"]
+            if leaf["shape"] is not None:
+                facts = f"{leaf['dtype']:<8} {leaf['shape']!s:<18} {decimal(leaf['bytes']):>10}"
+            print(f"  {leaf['path']:<{width}}  {facts}".rstrip())

@@ -1,0 +1,91 @@
+"""Between a task's own observations and actions, and those that systems work with.
+
+Each function takes one value or a batch, and computes with `xp`, which is NumPy or `jax.numpy`.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from stoix_like.core import spaces
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.records import Observation, Tree
+from stoix_like.core.spaces import Actions, Box, Discrete, Image, MultiDiscrete, Numbers
+
+
+def observe(spec: EnvSpec, raw: Tree, mask: Any, step_count: Any, xp: Any = jnp) -> Observation:
+    """Sorts the parts of `raw` by kind. `step_count` has the batch's shape."""
+    batch = step_count.shape
+    numbers, categories, images = [], [], []
+    for path, part in spaces.parts(spec.observations):
+        value = xp.asarray(pick(raw, path)).reshape((*batch, *part.shape))
+        if isinstance(part, Numbers):
+            numbers.append(value.astype(np.float32).reshape((*batch, part.size)))
+        elif isinstance(part, Image):
+            images.append(value.astype(part.dtype))
+        else:
+            flat = value.reshape((*batch, len(part.sizes))).astype(np.int32)
+            categories.append(flat - np.array(part.starts, np.int32))
+    view = xp.concatenate(numbers, -1) if numbers else xp.zeros((*batch, 0), np.float32)
+    return Observation(
+        agent_view=view.reshape((*batch, *view_shape(spec))),
+        action_mask=_legal(spec.actions, mask, batch, xp),
+        step_count=step_count,
+        categories=xp.concatenate(categories, -1) if categories else None,
+        images=tuple(images) or None,
+    )
+
+
+def in_own_units(space: Actions, action: Any, xp: Any = jnp) -> Any:
+    """From indices, or from a vector in [-1, 1]."""
+    if isinstance(space, Discrete):
+        return action + space.start
+    shape = (*action.shape[:-1], *space.shape)
+    if isinstance(space, MultiDiscrete):
+        return (action + np.array(space.starts, np.int32)).reshape(shape)
+    middle, half = space.high / 2 + space.low / 2, space.high / 2 - space.low / 2
+    if np.issubdtype(space.low.dtype, np.integer):  # Each whole number gets an equal share.
+        scaled = xp.round(middle + (half + 0.5) * action.reshape(shape))
+    else:
+        scaled = middle + half * action.reshape(shape)
+    return xp.clip(scaled, space.low, space.high)
+
+
+def pick(raw: Tree, path: tuple) -> Any:
+    return functools.reduce(operator.getitem, path, raw)
+
+
+def view_shape(spec: EnvSpec) -> tuple[int, ...]:
+    """Of `Observation.agent_view`. An observation that is one array of numbers keeps its shape."""
+    if isinstance(spec.observations, Numbers):
+        return spec.observations.shape
+    return (sum(part.size for part in parts_of(spec, Numbers)),)
+
+
+def parts_of(spec: EnvSpec, kind: Any) -> list[Any]:
+    return [part for _, part in spaces.parts(spec.observations) if isinstance(part, kind)]
+
+
+def blank_action(spec: EnvSpec) -> Array:
+    """An action with the right shape and dtype."""
+    actions = spec.actions
+    if isinstance(actions, Box):
+        return jnp.zeros(actions.size)
+    return jnp.zeros(() if isinstance(actions, Discrete) else len(actions.sizes), jnp.int32)
+
+
+def blank_observation(spec: EnvSpec, memory: Tree = None) -> Observation:
+    """An observation with the right shapes and dtypes, to initialise networks and buffers with."""
+    raw = spaces.map_parts(lambda _, part: np.zeros(part.shape), spec.observations)
+    return observe(spec, raw, None, jnp.int32(0))._replace(memory=memory)
+
+
+def _legal(actions: Actions, mask: Any, batch: tuple[int, ...], xp: Any) -> Any:
+    if not isinstance(actions, Discrete):
+        return None
+    legal = xp.asarray(True if mask is None else mask).astype(bool)
+    return xp.broadcast_to(legal, (*batch, actions.size))

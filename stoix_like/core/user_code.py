@@ -1,0 +1,76 @@
+"""How a user's own classes and functions are named in files, and found again.
+
+A name is MODULE:ATTRIBUTE. Importing a module runs it, so a name that comes from a file must pass
+`require_allowed` before it goes to `find`.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stoix_like.core.errors import UsageError, first_line
+
+_handed_over: dict[str, Any] = {}
+
+
+def qualified(thing: Any) -> str:
+    """The name of a class or function."""
+    module = thing.__module__
+    if module == "__main__":  # A later process imports the script by its own name.
+        main = sys.modules[module]
+        module = (
+            main.__spec__.name if main.__spec__ else Path(vars(main).get("__file__", module)).stem
+        )
+    return f"{module}:{thing.__qualname__}"
+
+
+def name_of(thing: Any) -> str:
+    """Likewise, and in this process that name now finds `thing`, importable or not."""
+    return hand_over(qualified(thing), thing)
+
+
+def hand_over(name: str, thing: Any) -> str:
+    _handed_over[name] = thing
+    return name
+
+
+def was_handed_over(name: str) -> bool:
+    return name in _handed_over
+
+
+def find(name: str) -> Any:
+    if name in _handed_over:
+        return _handed_over[name]
+    module, _, attribute = name.partition(":")
+    if attribute.endswith("()"):
+        raise UsageError(
+            f"{name} was given arguments that could not be saved. Hand over the same object again:"
+            " load_policy(PATH, torso=...)."
+        )
+    if (found := vars(imported(module)).get(attribute)) is None:
+        raise UsageError(f"{name} does not exist: define it at the top level of {module}.")
+    return found
+
+
+def imported(module: str) -> ModuleType:
+    """As `python -m` would find it: `stoix-like` itself does not look in the working directory."""
+    if "" not in sys.path and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise UsageError(f"module {module} cannot be imported: {first_line(error)}") from error
+
+
+def require_allowed(names: Iterable[str | None], allowed: Collection[str], where: object) -> None:
+    """Refuses names whose modules the user has not named. One without a colon has no module."""
+    foreign = [name for name in names if name and ":" in name and name not in _handed_over]
+    if modules := sorted({name.partition(":")[0] for name in foreign} - set(allowed)):
+        raise UsageError(
+            f"{where} was made with code from {', '.join(modules)}, which opening it would run."
+            f" If you trust that code, add allow={','.join(sorted({*modules, *allowed}))}"
+        )

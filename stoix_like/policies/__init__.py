@@ -1,0 +1,1 @@
+"""Trained policies: where they are found, and what can be done with them."""

@@ -1,0 +1,77 @@
+"""Scores a saved policy, and films it."""
+
+import contextlib
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import stdtrit
+
+from stoix_like.core.environment import HostTask
+from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.system import Mode, System
+from stoix_like.policies import opening, video
+from stoix_like.policies.request import EvaluateRequest, acting_settings
+from stoix_like.runtime import choice, compilation, placement
+from stoix_like.runtime.actors_config import ActorsConfig
+from stoix_like.runtime.interrupts import Interrupts, in_background
+
+
+def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
+    film = video.destination(request.video) if request.video else None
+    make_task = opening.task_maker(request, path)
+    saved = opening.open_policy(path, request, make_task)
+    player, (_, task) = saved.player, make_task(saved.env)
+    if task.spec.signature != player.spec.signature:
+        raise UsageError(
+            f"env={task.spec.id} has {task.spec.signature},"
+            f" but the policy is for {player.spec.signature}."
+        )
+    if (request.search or request.system) and (not player.searches or isinstance(task, HostTask)):
+        raise UsageError(f"search=true needs an SPO checkpoint and a JAX task, and {path} is not.")
+
+    compilation.enable_cache()
+    mesh, mode = placement.make_mesh(jax.devices()), Mode(False, request.greedy, request.search)
+    episodes = request.episodes or saved.evaluation.episodes
+    cap = request.max_steps or saved.evaluation.max_steps
+    seed = saved.seed if request.seed is None else request.seed
+    params = jax.device_put(saved.params, placement.everywhere(mesh))
+    evaluator = choice.evaluator(player, task, mesh, episodes, mode, cap, ActorsConfig())
+    with Interrupts().handled() as interrupts, contextlib.closing(evaluator):
+        program = interrupts.wait(compilation.start(evaluator.lower(params)))
+        if film:
+            video.write(film, *evaluator.watch(program, params, seed))
+        scores = interrupts.wait(in_background(lambda: evaluator.run(program, params, seed)))
+    returns, rate = scores.returns, scores.success_rate
+    if not np.isfinite(returns).all():
+        raise RunError(f"the return of episode {np.isfinite(returns).argmin()} is not finite.")
+    searched = acting_settings(player.config) if isinstance(player, System) else {}
+    return {
+        "system": saved.system,
+        "env": task.spec.id,
+        "backend": task.spec.backend,
+        "step": saved.step,
+        "seed": seed,
+        "greedy": request.greedy,
+        "ema": saved.averaged,
+        "search": request.search,
+        "search_settings": searched if request.search else {},
+        "mean_return": float(returns.mean(dtype=np.float64)),
+        "interval": mean_interval(returns),
+        **({} if rate is None else {"success_rate": rate}),
+        "returns": returns.tolist(),
+        "lengths": scores.lengths.tolist(),
+        "unfinished": scores.unfinished.tolist(),
+        "video": film and str(film),
+        "notes": list(saved.notes),
+    }
+
+
+def mean_interval(values: np.ndarray) -> list[float] | None:
+    """Student's 95% confidence interval for the mean, which a single value does not give."""
+    if len(values) < 2:
+        return None
+    mean, deviation = values.mean(dtype=np.float64), values.std(dtype=np.float64, ddof=1)
+    margin = stdtrit(len(values) - 1, 0.975) * deviation / math.sqrt(len(values))
+    return [float(mean - margin), float(mean + margin)]

@@ -1,0 +1,117 @@
+"""A trained policy as a function from a task's own observations to its own actions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stoix_like.core import spaces
+from stoix_like.core.encoding import in_own_units, observe, pick
+from stoix_like.core.errors import UsageError
+from stoix_like.core.records import Key, Observation, Tree
+from stoix_like.core.system import Mode
+from stoix_like.policies.saved import SavedPolicy
+
+
+class Policy:
+    """What `stoix_like.load_policy` returns. One without memory can be called inside `jax.jit`.
+
+    Attributes:
+        env: The id of the task that it was trained on.
+        step: For how many steps, if that is known.
+        recurrent: Whether it has a memory, so that `reset` must be called between episodes.
+    """
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        self._player, self._params = saved.player, jax.device_put(saved.params)
+        self._decide = jax.jit(self._decided, static_argnums=0)
+        self._blank = jax.device_get(saved.player.blank_memory())
+        self._memory: Tree = None
+        self._batch: tuple[int, ...] | None = None  # That of the memory.
+        self.env: str = saved.player.spec.id
+        self.step: int | None = saved.step
+        self.recurrent: bool = self._blank is not None
+
+    def __repr__(self) -> str:
+        return f"Policy(env={self.env!r}, step={self.step}: {self._player.spec.signature})"
+
+    def __call__(self, observation: Any, key: Any = None, *, action_mask: Any = None) -> Any:
+        """The action for one raw observation, or the actions for a batch of them.
+
+        Args:
+            observation: As the task gives it. A batch has leading axes on every part.
+            key: A JAX key or a seed, to sample with. Without one the action is the most likely.
+            action_mask: True for each legal action, if actions are discrete.
+        """
+        spec, batch = self._player.spec, self._batch_of(observation)
+        inputs = jax.tree.leaves((observation, key, action_mask))
+        xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in inputs) else np
+        if action_mask is not None:
+            self._check_mask(np.shape(action_mask), batch)
+        obs = observe(spec, observation, action_mask, np.zeros(batch, np.int32), xp)
+        if self.recurrent:
+            obs = obs._replace(memory=self._memory_for(batch, traced=xp is jnp))
+        seed = jax.random.PRNGKey(key) if isinstance(key, int | np.integer) else key
+        action, self._memory = self._decide(key is None, self._params, obs, seed)
+        action = in_own_units(spec.actions, xp.asarray(action), xp)
+        if xp is jnp:
+            return action
+        dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
+        return np.asarray(action, dtype)[()]
+
+    def reset(self, ended: Any = None) -> None:
+        """Starts new episodes: for the whole batch, or where `ended` is true."""
+        if ended is None or self._memory is None:
+            self._memory = self._batch = None
+            return
+        if np.shape(ended) not in (self._batch, ()):
+            raise UsageError(f"ended has shape {np.shape(ended)}, and the batch {self._batch}.")
+        forget = np.broadcast_to(ended, self._batch or ())
+        self._memory = jax.tree.map(np.array, self._memory)
+        for part in jax.tree.leaves(self._memory):
+            part[forget.astype(bool)] = 0
+
+    def _decided(self, greedy: bool, params: Tree, obs: Observation, key: Key | None) -> Tree:
+        def decide(obs: Observation, key: Key) -> Tree:
+            action, _ = self._player.act(params, obs, key, Mode(greedy=greedy), None)
+            return action, self._player.recall(params, obs, Mode(greedy=greedy))
+
+        batch = obs.step_count.shape
+        keys = jax.random.split(jax.random.PRNGKey(0) if key is None else key, batch)
+        return functools.reduce(lambda inner, _: jax.vmap(inner), batch, decide)(obs, keys)
+
+    def _batch_of(self, observation: Any) -> tuple[int, ...]:
+        batches = set()
+        for path, part in spaces.parts(self._player.spec.observations):
+            name = spaces.part_name(path)
+            try:
+                shape = np.shape(pick(observation, path))
+            except (LookupError, TypeError):
+                raise UsageError(f"{name} is missing. {self!r}") from None
+            batches.add(batch := shape[: max(len(shape) - len(part.shape), 0)])
+            if shape != (*batch, *part.shape):
+                raise UsageError(f"{name} has shape {shape}, but the policy takes {part.shape}.")
+        if len(batches) > 1:
+            raise UsageError(f"the observation's parts have different batches: {sorted(batches)}.")
+        return batch
+
+    def _check_mask(self, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
+        actions = self._player.spec.actions
+        if not isinstance(actions, spaces.Discrete):
+            raise UsageError(f"an action_mask cannot apply to {actions} actions.")
+        if shape not in ((actions.size,), (*batch, actions.size)):
+            raise UsageError(f"action_mask has shape {shape}, not {(*batch, actions.size)}.")
+
+    def _memory_for(self, batch: tuple[int, ...], traced: bool) -> Tree:
+        if traced:
+            raise UsageError("a policy with memory cannot be called inside a JAX transformation.")
+        if self._batch is None:
+            self._batch = batch
+            return jax.tree.map(lambda x: np.broadcast_to(x, (*batch, *x.shape)), self._blank)
+        if batch != self._batch:
+            raise UsageError(
+                f"the memory is for a batch of {self._batch}, not {batch}. Call reset()."
+            )
+        return self._memory

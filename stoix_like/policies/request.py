@@ -1,0 +1,91 @@
+"""What a user can say about which policy to open, and how."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from etils.epath import Path
+
+from stoix_like.config.schema import MAX_EPISODES, MAX_SEED, EnvConfig
+from stoix_like.core.errors import UsageError, unknown
+from stoix_like.core.settings import group, setting, walk
+from stoix_like.core.system import System, SystemConfig
+
+
+@dataclass(frozen=True)
+class Request:
+    checkpoint: str | None = setting(None, "`last` (the default), `best` or a step.")
+    ema: bool = setting(True, "Use the moving average of the weights, where the run kept one.")
+    allow: tuple[str, ...] = setting((), "Modules of yours that the policy may have imported.")
+    env: EnvConfig = EnvConfig()
+    network: dict[str, Any] = group("For a checkpoint without settings: `network.activation=`.")
+
+    def search_settings(self, system: type[System]) -> dict[str, Any]:
+        return {}
+
+    def choose_step(self, path: Path, steps: list[int], best: int | None) -> int | None:
+        """The step that `checkpoint=` names, or None for the newest that can be read."""
+        choice = (self.checkpoint or "last").lower().replace("_", "")
+        if not steps:
+            raise UsageError(f"{path} has no checkpoint yet.")
+        if choice == "best" and best is None:
+            raise UsageError(f"no checkpoint in {path} was evaluated, so none is the best.")
+        by_name = {**{str(step): step for step in steps}, "last": None, "best": best}
+        if choice not in by_name:
+            known = ", ".join(by_name)
+            raise UsageError(f"{path} has no checkpoint={self.checkpoint}. It has: {known}.")
+        return by_name[choice]
+
+    def refuse_choice(self, path: Path, step: int | None) -> None:
+        if self.checkpoint and self.checkpoint.lower() not in ("last", str(step)):
+            raise UsageError(
+                f"{path} is one checkpoint, so checkpoint={self.checkpoint} cannot apply."
+            )
+
+    def refuse_network(self, path: Path) -> None:
+        for key in self.network:
+            raise UsageError(f"network.{key} cannot apply, as {path} records its own network.")
+
+
+@dataclass(frozen=True)
+class StartRequest(Request):
+    """For `init_from`, where `network` describes the new run too."""
+
+    def refuse_network(self, path: Path) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class EvaluateRequest(Request):
+    episodes: int | None = setting(
+        None, "How many. Default: as in the run's own evaluations.", least=1, most=MAX_EPISODES
+    )
+    seed: int | None = setting(
+        None, "Default: the run's, which repeats its own episodes.", least=0, most=MAX_SEED
+    )
+    greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
+    search: bool = setting(False, "Score the searching agent instead of its bare network (SPO).")
+    system: dict[str, Any] = group("Search settings: `system.num_particles=64`.")
+    max_steps: int | None = setting(
+        None, "Cap on an episode's length, as `eval.max_steps`.", least=1
+    )
+    video: str | None = setting(None, "Film the first episode into a .gif, .mp4 or .html file.")
+
+    def search_settings(self, system: type[System]) -> dict[str, Any]:
+        """Those that were typed, checked."""
+        if (self.search or self.system) and not system.searches:
+            asked = "search=true" if self.search else f"system.{next(iter(self.system))}"
+            name = system.Config.name or system.__name__
+            raise UsageError(f"{asked} needs a system that searches, and {name} does not.")
+        for key in self.system:
+            if key not in (known := acting_settings(system.Config())):
+                raise unknown("search setting", f"system.{key}", (f"system.{x}" for x in known))
+            if not self.search:
+                raise UsageError(
+                    f"system.{key} has no effect on the bare network. Add search=true."
+                )
+        return self.system
+
+
+def acting_settings(config: SystemConfig) -> Mapping[str, Any]:
+    return {key: value for key, value, declared in walk(config) if declared.get("acting")}

@@ -1,0 +1,152 @@
+"""Saves, restores and thins out `checkpoints/<step>/`, each a standard Orbax checkpoint.
+
+One atomic save holds two items: `state`, the tree {"learner_state": ...}, and `progress`, JSON.
+On a disk a save gets its name only once it is whole. In a bucket it gets its marker only then.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import orbax.checkpoint as ocp
+from etils.epath import Path
+
+from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.records import Tree
+from stoix_like.storage import files, layout, metrics, trees
+from stoix_like.storage.trees import MARKER, Unreadable
+
+T = TypeVar("T")
+
+_UNFINISHED, _DISCARDED = ".orbax-checkpoint-tmp", ".discarded"
+
+
+def steps_in(folder: Path) -> list[int]:
+    """The numbers that name things in `folder`, in rising order."""
+    names = (path.name for path in files.children(folder))
+    return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Those of the saves that were completed."""
+    remote = files.is_remote(folder)
+    return [x for x in steps_in(folder) if not remote or (folder / str(x) / MARKER).exists()]
+
+
+def best_first(steps: list[int], returns: Mapping[int, float]) -> list[int]:
+    """Those of `steps` that were evaluated. Of two equally good ones the later comes first."""
+    return sorted(set(steps) & set(returns), key=lambda step: (returns[step], step), reverse=True)
+
+
+def best_step(steps: list[int], lines: list[metrics.Line]) -> int | None:
+    return next(iter(best_first(steps, metrics.evaluation_returns(lines))), None)
+
+
+def read_progress(checkpoint: Path) -> dict[str, Any]:
+    try:
+        progress = files.read_document(checkpoint / "progress/metadata")
+    except UsageError as error:
+        files.refuse_lfs_pointers(checkpoint)
+        raise Unreadable(str(error)) from error
+    if not {"format_version", "step", "checksums"} <= set(progress):
+        raise Unreadable(f"{checkpoint} cannot be read: its progress is incomplete")
+    files.require_version(progress, checkpoint)
+    return progress
+
+
+def restore(checkpoint: Path, template: Tree) -> Tree:
+    """Reads those parts of the learner state that `template` has, and checks them."""
+    expected = read_progress(checkpoint)["checksums"]
+    plain = trees.read(checkpoint / "state", {"learner_state": layout.to_plain(template)})
+    trees.verify(checkpoint, plain["learner_state"], expected)
+    return layout.from_plain(plain["learner_state"], template)
+
+
+def newest_whole(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
+    """`read` of the newest checkpoint that it can read, and what is wrong with each newer one."""
+    faults: dict[int, str] = {}
+    for step in reversed(saved_steps(folder)):
+        try:
+            return read(folder / str(step)), faults
+        except Unreadable as error:
+            faults[step] = str(error)
+    raise RunError("\n".join([f"no checkpoint in {folder} can be read.", *faults.values()]))
+
+
+def set_aside(checkpoint: Path) -> Path:
+    """Moves a damaged checkpoint to `damaged/` in its run, where nothing ever deletes it."""
+    names = (checkpoint.name + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+    shelf = checkpoint.parent.parent / "damaged"
+    with files.failing_as(f"{checkpoint} is damaged, and could not be moved to {shelf}"):
+        place = next(shelf / name for name in names if not (shelf / name).exists())
+        files.write_whole(files.made(shelf) / "README.txt", "Checkpoints that could not be read.\n")
+        return checkpoint.rename(place)
+
+
+class CheckpointWriter:
+    """Saves in the background. Nothing is deleted until a newer save is whole."""
+
+    def __init__(self, folder: Path, keep_last: int, keep_best: int) -> None:
+        self._folder, self._keep_last, self._keep_best = files.absolute(folder), keep_last, keep_best
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._failure = f"a checkpoint could not be saved in {folder}"
+        with files.failing_as(self._failure):
+            self.steps = saved_steps(folder)  # With the save that is under way.
+            self._unsettled = list(self.steps)
+            self._remove_leftovers()
+
+    def save(self, step: int, state: Tree, progress: Mapping, returns: Mapping[int, float]) -> None:
+        """Returns as soon as `state` may be used up."""
+        self.settle(returns)
+        plain = layout.to_plain(state)
+        facts = {"format_version": files.FORMAT_VERSION, "step": step, **progress}
+        items = ocp.args.Composite(
+            state=ocp.args.StandardSave({"learner_state": plain}),
+            progress=ocp.args.JsonSave({**facts, "checksums": trees.checksums(plain)}),
+        )
+        self._attempt(lambda: self._writer.save(self._folder / str(step), items))
+        self.steps.append(step)
+        self._unsettled.append(step)
+
+    def would_keep(self, value: float, returns: Mapping[int, float]) -> bool:
+        """Whether an evaluation return beats one of the best checkpoints."""
+        rivals = best_first(self.steps, returns)
+        return sum(returns[step] >= value for step in rivals) < self._keep_best
+
+    def raise_if_failed(self) -> None:
+        self._attempt(self._writer.check_for_errors)
+
+    def settle(self, returns: Mapping[int, float]) -> None:
+        """Waits for the save that is under way, then deletes what is neither recent nor best."""
+        self._attempt(self._writer.wait_until_finished)
+        best = best_first(self.steps, returns)[: self._keep_best]
+        with files.failing_as(self._failure):
+            while self._unsettled:
+                checkpoint = self._folder / str(self._unsettled.pop())
+                for item in ("", "state", "progress"):
+                    trees.blank_marker(checkpoint / item)
+            for step in set(self.steps[: -self._keep_last]) - set(best):
+                self.steps.remove(step)
+                self._delete(self._folder / str(step))
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            with files.failing_as(self._failure):
+                action()
+        except RunError:  # The save that failed must not count as one to keep.
+            self.steps, self._unsettled = self.steps[: len(self.steps) - len(self._unsettled)], []
+            raise
+
+    def _delete(self, checkpoint: Path) -> None:
+        """First makes it invalid in one move, or a crash could leave half of it looking whole."""
+        if files.is_remote(checkpoint):
+            (checkpoint / MARKER).unlink()
+        elif checkpoint.exists():
+            checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
+        checkpoint.rmtree(missing_ok=True)
+
+    def _remove_leftovers(self) -> None:
+        unmarked = {str(step) for step in set(steps_in(self._folder)) - set(self.steps)}
+        for path in files.children(self._folder):
+            if path.name in unmarked or _UNFINISHED in path.name or path.suffix == _DISCARDED:
+                path.rmtree()

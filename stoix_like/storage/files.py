@@ -1,0 +1,138 @@
+"""Files on a disk or in a bucket, through `epath`, the path layer that Orbax uses too."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import yaml
+from etils.epath import Path
+
+from stoix_like.core.errors import RunError, UsageError, first_line
+
+FORMAT_VERSION = 1  # Of run directories, checkpoints and exports.
+MAX_DOCUMENT_BYTES = 64 * 2**20
+MAX_NESTING = 32
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def path_of(text: str | os.PathLike) -> Path:
+    text = os.fspath(text)
+    if text.startswith("gs://"):
+        import fsspec
+
+        # Other processes, and TensorStore in this one, write behind the back of such a cache.
+        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    elif "://" in text:
+        raise UsageError(f"{text} is neither a local path nor of the form gs://BUCKET/FOLDER.")
+    return Path(os.path.expanduser(text))
+
+
+def is_remote(path: Path) -> bool:
+    return "://" in str(path)
+
+
+def absolute(path: Path) -> Path:
+    return path if is_remote(path) else path.resolve()
+
+
+def children(folder: Path) -> list[Path]:
+    """Sorted, and none if there is no such folder."""
+    return sorted(x for x in folder.iterdir() if x != folder) if folder.is_dir() else []
+
+
+def made(folder: Path) -> Path:
+    """A bucket needs no folders, and asking it for one could make a new bucket."""
+    if not is_remote(folder):
+        os.makedirs(folder, exist_ok=True)
+    return folder
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A reader, or a crash, finds the old file or the new one and never a part."""
+    content = content.encode() if isinstance(content, str) else content
+    with failing_as(f"{path} could not be written"):
+        if is_remote(path):  # An object appears whole or not at all.
+            path.write_bytes(content)
+            return
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with open(partial, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """JSON, or YAML if it is so named. Neither can name code to run."""
+    load: Callable[[bytes], Any] = _load_yaml if path.suffix == ".yaml" else json.loads
+    try:
+        with path.open("rb") as file:  # As bytes, so that the parser sees to BOMs and UTF-16.
+            written: Any = file.read(MAX_DOCUMENT_BYTES + 1)
+        if written.startswith(_LFS_POINTER):
+            raise _pointer_error(path)
+        if len(written) > MAX_DOCUMENT_BYTES:
+            raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES // 2**20} MiB")
+        if not isinstance(content := load(written), dict):
+            raise ValueError("it should hold keys and values")
+        _refuse_deep(content)
+    except UsageError:
+        raise
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise UsageError(f"{path} cannot be read: {' '.join(str(error).split())}") from error
+    return content
+
+
+def require_version(document: dict[str, Any], where: Path) -> None:
+    version = document.get("format_version")
+    if type(version) is int and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{where} has format_version {version}, which is newer than the {FORMAT_VERSION} that"
+            " this release reads. Upgrade stoix-like."
+        )
+    if version != FORMAT_VERSION:
+        raise UsageError(f"{where} has no format_version that stoix-like has written: {version!r}.")
+
+
+def refuse_lfs_pointers(folder: Path, depth: int = 4) -> None:
+    for path in children(folder) if depth else ():
+        if path.is_dir():
+            refuse_lfs_pointers(path, depth - 1)
+        elif path.stat().length < 1024 and path.read_bytes().startswith(_LFS_POINTER):
+            raise _pointer_error(path)
+
+
+@contextlib.contextmanager
+def failing_as(problem: str, kind: type[Exception] = RunError) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, RunError):
+        raise
+    except Exception as error:  # Orbax, TensorStore and the bucket's client raise many kinds.
+        raise kind(f"{problem}: {first_line(error)}") from error
+
+
+def _pointer_error(path: Path) -> UsageError:
+    return UsageError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def _load_yaml(written: bytes) -> Any:
+    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(written, yaml.SafeLoader)):
+        raise ValueError("it has aliases, which can stand for more data than there is memory")
+    return yaml.safe_load(written)
+
+
+def _refuse_deep(node: Any, depth: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            _refuse_deep(child, depth + 1)

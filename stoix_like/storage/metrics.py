@@ -1,0 +1,70 @@
+"""metrics.jsonl: strict JSON, an object a line."""
+
+import json
+import os
+import time
+from typing import Any
+
+from etils.epath import Path
+
+from stoix_like.core.errors import UsageError
+from stoix_like.storage import files
+
+Line = dict[str, Any]
+
+UPLOAD_SECONDS = 10
+
+
+def read_lines(path: Path) -> list[Line]:
+    """A last line that a crash cut short is left out."""
+    written = path.read_bytes() if path.exists() else b""
+    texts = written.decode("utf-8-sig", "replace").rstrip().splitlines()
+    lines = []
+    for number, text in enumerate(texts, 1):
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            line = None
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            lines.append(line)
+        elif text.strip() and number < len(texts):
+            files.refuse_lfs_pointers(path.parent, depth=1)
+            raise UsageError(f"line {number} of {path} is not a JSON object with a step.")
+    return lines
+
+
+def evaluation_returns(lines: list[Line]) -> dict[int, float]:
+    return {line["step"]: line["eval/return"] for line in lines if "eval/return" in line}
+
+
+class MetricsWriter:
+    """Nothing can be appended to an object in a bucket, so there the whole file is sent again."""
+
+    def __init__(self, path: Path, lines: list[Line]) -> None:
+        """Starts the file anew, with `lines`."""
+        self._path, self._remote = path, files.is_remote(path)
+        text = "".join(map(_encoded, lines))
+        files.write_whole(path, text)
+        self._texts, self._sent_at = [text] if self._remote else [], time.monotonic()
+
+    def append(self, line: Line) -> None:
+        if self._remote:
+            self._texts.append(_encoded(line))
+            if time.monotonic() - self._sent_at > UPLOAD_SECONDS:
+                self.flush()
+            return
+        with files.failing_as(f"{self._path} could not be written"), open(self._path, "ab") as file:
+            file.write(_encoded(line).encode())
+
+    def flush(self) -> None:
+        """Before a checkpoint, which a resume takes as proof that its lines are all there."""
+        if not self._remote:
+            with files.failing_as(f"{self._path} could not be written"), open(self._path) as file:
+                os.fsync(file.fileno())
+        elif len(self._texts) > 1:
+            files.write_whole(self._path, text := "".join(self._texts))
+            self._texts, self._sent_at = [text], time.monotonic()
+
+
+def _encoded(line: Line) -> str:
+    return json.dumps(line, allow_nan=False) + "\n"
