@@ -8,7 +8,6 @@ Iteration". With `system.critic=categorical` it is DMPO. Each gradient step on r
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -25,7 +24,6 @@ from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorQ
-from stoix_like.networks.distributions import Policy
 from stoix_like.networks.statistics import normalised
 from stoix_like.rl import returns
 from stoix_like.rl.actor_critic import ActorCritic, choose
@@ -151,7 +149,7 @@ class MPO(ActorCritic[MPOConfig]):
         window, memory = self.burnt_in(params, window)
         estimate = self.retrace_target if config.returns == "retrace" else self.n_step_target
         target = estimate(params, window, keys[1])
-        params = params.with_returns(target.mean(), self.critic, config.value_rate)
+        params = params.with_returns(target.mean(), config.value_rate, self.critic)
         batch = self.trained(window)
         loss = functools.partial(self.loss, params, batch, target, keys[2], memory=memory)
         params, opt_states, metrics = optimiser.step(loss, params, opt_states)
@@ -243,11 +241,6 @@ class MPO(ActorCritic[MPOConfig]):
 
     def unroll(self, params: Params, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
         return self.network.unroll(weights, normalised(obs, params.observation_stats))
-
-    def forward(
-        self, params: Params, weights: Tree, obs: Observation
-    ) -> tuple[Policy, Callable[[Array], Array]]:
-        return self.network.bind(weights)(normalised(obs, params.observation_stats))
 
     def trained(self, window: Tree) -> Tree:
         """The steps of a window that are trained on. The rest only lengthen their returns."""

@@ -26,9 +26,8 @@ from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorValue
 from stoix_like.networks.distributions import Policy
-from stoix_like.networks.statistics import normalised
 from stoix_like.rl.actor_critic import ActorCritic, choose
-from stoix_like.rl.critics import ScalarCritic, Units
+from stoix_like.rl.critics import Units
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
 from stoix_like.rl.learner import Optimiser, OptStates, Params
 from stoix_like.rl.replay import Replay, ReplayConfig
@@ -153,7 +152,7 @@ class SPO(ActorCritic[SPOConfig]):
         window = self.replay.sample(buffer, key)
         old_policy, old_value = self.forward(params, params.target_ac_params, window.obs)
         target, known = self.critic_target(params, window, old_value)
-        params = params.with_returns(target, ScalarCritic(), config.value_rate)
+        params = params.with_returns(target, config.value_rate)
         loss = functools.partial(self.loss, params, window, old_policy, target, known)
         params, opt_states, metrics = optimiser.step(loss, params, opt_states)
         return (params.with_target_moved(config.tau), opt_states), metrics
@@ -209,7 +208,7 @@ class SPO(ActorCritic[SPOConfig]):
 
     def forward(self, params: Params, weights: Tree, obs: Observation) -> tuple[Policy, Array]:
         """The policy, and the value as a return."""
-        policy, value = self.network.bind(weights)(normalised(obs, params.observation_stats))
+        policy, value = super().forward(params, weights, obs)
         return policy, self.units(params).to_value(value)
 
     def units(self, params: Params) -> Units:

@@ -1,8 +1,10 @@
 """Small agents and runs for the tests to share."""
 
+import contextlib
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -18,15 +20,17 @@ from stoix_like.cli.exit import status_of
 from stoix_like.config import catalogue
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core.encoding import blank_observation
+from stoix_like.core.environment import HostTask
 from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator
-from stoix_like.core.system import NetworkConfig, System
-from stoix_like.runtime import placement
-from stoix_like.runtime.anakin import Anakin
+from stoix_like.core.system import Mode, NetworkConfig, System
+from stoix_like.runtime import choice, placement
+from stoix_like.runtime.actors_config import ActorsConfig
 from stoix_like.runtime.base import MAX_ITERATIONS
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_PATHS = (ROOT / "tests/data/reference_paths.txt").read_text().splitlines()
+FIXTURES = ROOT / "tests/data/format_1"
 AS_A_USER = {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
 KEY = np.array([0, 7], np.uint32)
 
@@ -88,17 +92,23 @@ def is_zero(tree):
     return not any(np.any(leaf) for leaf in jax.tree.leaves(tree))
 
 
+IN_PROCESS = ActorsConfig(workers=0)
+
+
 @dataclass
 class Trainer:
     """A system on the runtime, without a run directory."""
 
     system: System
-    simulator: Simulator
+    simulator: Simulator | HostTask
     devices: int = 1
+    actors: ActorsConfig = IN_PROCESS
 
     @functools.cached_property
     def runtime(self):
-        return Anakin(self.system, self.simulator, mesh(self.devices), anneal_steps=10_000)
+        actors = self.actors if isinstance(self.simulator, HostTask) else ActorsConfig()
+        where = mesh(self.devices)
+        return choice.runtime(self.system, self.simulator, where, 10_000, actors, jax.devices()[:1])
 
     @functools.cached_property
     def programs(self):
@@ -111,10 +121,20 @@ class Trainer:
         changed = {name: np.float32(value) for name, value in floats.items()}
         runtime.controls = original._replace(floats={**original.floats, **changed})
         state, rows = runtime.init(init, seed), None
-        for first in range(0, iterations, chunk):
-            state, rows = runtime.advance(advance, state, first, min(chunk, iterations - first))
+        with runtime.running(state, 0, print):
+            for first in range(0, iterations, chunk):
+                state, rows = runtime.advance(advance, state, first, min(chunk, iterations - first))
         runtime.controls = original
         return state, rows
+
+    def play(self, params, episodes=1):
+        """The scores of greedy episodes."""
+        evaluator = choice.evaluator(
+            self.system, self.simulator, mesh(), episodes, Mode(greedy=True), None, self.actors
+        )
+        params = jax.device_put(jax.device_get(params), placement.everywhere(mesh()))
+        with contextlib.closing(evaluator):
+            return evaluator.run(evaluator.lower(params).compile(), params, 0)
 
 
 def observation(spec, view):
@@ -178,8 +198,22 @@ def lines(run):
 
 
 def untimed_lines(run):
-    timings = ("wall_s", "train/steps_per_s")
-    return [{k: v for k, v in line.items() if k not in timings} for line in lines(run)]
+    return [{k: v for k, v in line.items() if not k.endswith("_s")} for line in lines(run)]
+
+
+def copy_of(fixture, name=None):
+    """A committed run directory or export, in the test's own folder."""
+    return shutil.copytree(FIXTURES / fixture, Path(name or fixture))
+
+
+def edit(file, old, new):
+    assert old in Path(file).read_text()
+    Path(file).write_text(Path(file).read_text().replace(old, new))
+
+
+def is_alive(process_id):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(process_id)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
 
 
 def info(run):

@@ -1,6 +1,7 @@
-"""What every system promises, with both action types."""
+"""What every system promises, with both action types and on both runtimes."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +14,32 @@ from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode
 from stoix_like.experiment.training import train
 from stoix_like.networks.statistics import normalised
-from stoix_like.runtime.evaluator import Evaluator
 from tests import support
 from tests.support import KEY, Trainer, assert_same_bits, observation, saved_state, simulator
 
 EVERY = pytest.mark.parametrize("name", SYSTEMS)
-BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
+ANAKIN, SEBULBA = "probe/", "gymnasium/tests.tasks:"
+ACTIONS = ("discrete", "continuous")
 STEPS = 10_000  # The length of `Trainer`'s annealing.
+
+
+def cases(*quick):
+    """Each system on each runtime with each action type. Those not named are in the slow tier."""
+    every = [
+        pytest.param(
+            *case,
+            marks=() if case in quick else pytest.mark.slow,
+            id=f"{case[0]}-{'anakin' if case[1] == ANAKIN else 'sebulba'}-{ACTIONS[case[2]]}",
+        )
+        for case in itertools.product(SYSTEMS, (ANAKIN, SEBULBA), (False, True))
+        if case[:2] != ("spo", SEBULBA)
+    ]
+    return pytest.mark.parametrize(("name", "suite", "continuous"), every)
 
 
 @functools.cache
 def trainer(name, task, continuous=False, env=()):
-    sim = simulator(f"probe/{task}", continuous=continuous, **dict(env))
+    sim = simulator(task, continuous=continuous, **dict(env))
     return Trainer(support.small(name, sim.spec, gamma=0.9, learning_rate=3e-3, anneal=True), sim)
 
 
@@ -39,52 +54,57 @@ def value(trainer, params, view):
     return params.units.to_value(critic(policy.mode())[0] if callable(critic) else critic)
 
 
-def greedy_return(trainer, params):
-    evaluator = Evaluator(trainer.system, trainer.simulator, support.mesh(), 1, Mode(greedy=True))
-    return evaluator.run(evaluator.lower(params).compile(), params, 0).returns[0]
-
-
-@EVERY
-@BOTH
-def test_truncation_is_bootstrapped(name, continuous):
-    forever = trainer(name, "forever", continuous)
+@cases(
+    ("mpo", ANAKIN, True), ("spo", ANAKIN, False), ("vmpo", ANAKIN, True), ("ppo", SEBULBA, False)
+)
+def test_truncation_is_bootstrapped(name, suite, continuous):
+    forever = trainer(name, f"{suite}forever", continuous)
     params = trained(forever)
     assert_allclose([value(forever, params, view) for view in (0, 1)], [9, 10], atol=0.05)
 
 
-@EVERY
-@pytest.mark.parametrize(
-    ("continuous", "reward", "scale", "shift"),
-    [
-        (False, 1e4, 1e-3, 0.0),
-        (True, 1e-4, 10.0, 1e3),
-        pytest.param(False, 1.0, 1.0, 0.0, marks=pytest.mark.slow),
-        pytest.param(True, 1.0, 1.0, 0.0, marks=pytest.mark.slow),
-    ],
-)
-def test_the_best_policy_and_its_values_are_found_in_any_units(
-    name, continuous, reward, scale, shift
-):
+def assert_solves_the_detour(name, suite, continuous, reward, scale, shift):
     units = {"reward_scale": reward, "observation_scale": scale, "observation_shift": shift}
-    detour = trainer(name, "detour", continuous, tuple(units.items()))
+    detour = trainer(name, f"{suite}detour", continuous, tuple(units.items()))
     params = trained(detour)
-    assert greedy_return(detour, params) == pytest.approx(2 * reward)
+    assert detour.play(params).returns[0] == pytest.approx(2 * reward)
     values = [value(detour, params, view) / reward for view in (shift, shift + scale)]
     assert_allclose(values, [1.8, 2], atol=0.12)
 
 
-@EVERY
-def test_an_illegal_action_is_never_played(name):
-    masked = trainer(name, "masked")
+@cases(
+    ("mpo", ANAKIN, False), ("spo", ANAKIN, True), ("vmpo", SEBULBA, False), ("ppo", ANAKIN, True)
+)
+def test_the_best_policy_and_its_values_are_found_in_any_units(name, suite, continuous):
+    units = (1e-4, 10.0, 1e3) if continuous else (1e4, 1e-3, 0.0)
+    assert_solves_the_detour(name, suite, continuous, *units)
+
+
+@cases()
+def test_the_best_policy_and_its_values_are_found_in_plain_units(name, suite, continuous):
+    assert_solves_the_detour(name, suite, continuous, 1.0, 1.0, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "suite"),
+    [
+        *[("mpo", SEBULBA), ("spo", ANAKIN), ("vmpo", ANAKIN)],
+        *[pytest.param(name, ANAKIN, marks=pytest.mark.slow) for name in ("mpo", "ppo")],
+        *[pytest.param(name, SEBULBA, marks=pytest.mark.slow) for name in ("vmpo", "ppo")],
+    ],
+)
+def test_an_illegal_action_is_never_played(name, suite):
+    masked = trainer(name, f"{suite}masked")
     state, rows = masked.run(60)
     assert rows["reward"].min() >= 0  # One illegal action would outweigh a whole rollout.
     assert all(np.isfinite(values).all() for values in rows.values())
-    assert greedy_return(masked, state.params) == 3
+    assert masked.play(state.params).returns[0] == 3
 
 
-def short_run(name, continuous, folder, steps, devices):
+def short_run(name, suite, continuous, folder, steps, devices):
+    task = suite + ("endless" if suite == ANAKIN else "walk")
     typed = {
-        "env": {"name": "probe/endless", "kwargs": {"continuous": continuous}},
+        "env": {"name": task, "kwargs": {"continuous": continuous}},
         "num_envs": 4,
         "system": {**support.SMALL[name], "rollout_length": 16, "anneal": True},
         "network": {"torso": [4], "critic_head": [4], "layer_norm": False},
@@ -95,10 +115,11 @@ def short_run(name, continuous, folder, steps, devices):
     return train(find_system(name), typed, devices=jax.devices()[:devices]).path
 
 
-@EVERY
-@BOTH
-def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(name, continuous):
-    run = functools.partial(short_run, name, continuous)
+@cases(("spo", ANAKIN, False), ("vmpo", ANAKIN, True), ("mpo", SEBULBA, True))
+def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
+    name, suite, continuous
+):
+    run = functools.partial(short_run, name, suite, continuous)
     whole, alone = run("whole", 300, devices=4), run("alone", 300, devices=1)
     run("parts", 128, devices=4)
     assert_same_bits(saved_state(run("parts", 300, devices=4)), saved_state(whole))
@@ -106,8 +127,8 @@ def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(n
 
     states = [saved_state(folder) for folder in (whole, alone)]
     for folder, state in zip((whole, alone), states, strict=True):
-        counted = state["env_state"]["env_state"]["probe_env_state"].sum()
-        assert counted == support.lines(folder)[-1]["step"] == 320  # Rollouts of 64.
+        assert support.lines(folder)[-1]["step"] == 320  # Rollouts of 64.
+        assert suite == SEBULBA or state["env_state"]["env_state"]["probe_env_state"].sum() == 320
     assert len({int(state["opt_states"]["ac_opt_state"][1][0]["count"]) for state in states}) == 1
     assert jax.tree.map(np.shape, states[0]) == jax.tree.map(np.shape, states[1])
 

@@ -100,7 +100,7 @@ def test_new_units_keep_the_values_of_the_critic_and_of_its_target(continuous, c
         outputs = [system.forward(params, w, observation(spec, 5.0))[1](action) for w in both]
         return params.units.to_value(system.critic.mean(jnp.stack(outputs)))
 
-    moved = on_devices(lambda p: p.with_returns(jnp.array([4.0, 12.0]), system.critic, 0.1))(params)
+    moved = on_devices(lambda p: p.with_returns(jnp.array([4.0, 12.0]), 0.1, system.critic))(params)
     assert moved.units.shift > 3.4
     assert Units.of(moved.value_stats).scale > 2.5
     assert abs(values(params)[0] - values(params)[1]) > 0.1

@@ -13,12 +13,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import yaml
+from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stoix_like.config.schema import CheckpointConfig
 from stoix_like.experiment.training import train
 from stoix_like.runtime.anakin import Anakin
-from stoix_like.runtime.evaluator import Evaluator, Scores
+from stoix_like.runtime.evaluator import Scores, SimulatedEvaluator
 from stoix_like.storage import checkpoints
 from stoix_like.storage.run_directory import RunDirectory
 from systems.mpo import MPO
@@ -184,7 +184,9 @@ def test_the_last_and_the_best_checkpoints_are_kept(monkeypatch, capsys):
     planned = iter([5.0, 9.0, 1.0, 7.0, 2.0])
     with monkeypatch.context() as patch:
         one = np.ones(1, int)
-        patch.setattr(Evaluator, "run", lambda *_: Scores(next(planned) * one, one, 0 * one))
+        patch.setattr(
+            SimulatedEvaluator, "run", lambda *_: Scores(next(planned) * one, one, 0 * one, -one)
+        )
         keep = ["checkpoint.keep_last=1", "checkpoint.keep_best=2"]
         assert mpo_command(*TINY, *keep, "eval.every_steps=64", "run_dir=run") == 0
     assert steps_saved("run") == [128, 256, 320]
@@ -199,7 +201,7 @@ def test_a_resume_with_other_settings_is_refused_by_name(whole, copy, capsys):
 
 
 def test_a_second_writer_is_refused(copy, capsys):
-    with RunDirectory(copy).claimed():
+    with RunDirectory.at(copy).claimed():
         assert mpo_command(*TINY, "run_dir=copy", "total_steps=999") == 2
     assert "another process" in capsys.readouterr().err
 
@@ -314,13 +316,13 @@ def test_awkward_leaves_make_the_round_trip():
         "none": None,
         "t": (jax.numpy.zeros((4, 0)), jax.numpy.ones(2, bool)),
     }
-    writer = checkpoints.CheckpointWriter(Path("ckpt"), CheckpointConfig())
+    writer = checkpoints.CheckpointWriter(epath.Path("ckpt"), keep_last=1, keep_best=0)
     writer.save(1, state, {}, {})
     writer.settle({})
     like = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
     )
-    restored = checkpoints.restore(Path("ckpt").rename("moved") / "1", like)
+    restored = checkpoints.restore(epath.Path("ckpt").rename("moved") / "1", like)
     assert restored.pop("rng") == state.pop("rng")
     assert_same_bits(restored, state)
 

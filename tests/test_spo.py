@@ -59,7 +59,8 @@ def test_each_field_of_that_checkpoint_holds_what_its_name_says(cartpole):
 @pytest.mark.parametrize("task", ["gymnax/acrobot", "probe/detour"])
 def test_other_tasks_store_successors_and_normalise(task):
     state = make_plan(SPO, {"env": task}).runtime.abstract_state
-    assert None not in (*state.params, state.buffer_state.experience.next_obs)
+    stats = (state.params.observation_stats, state.params.value_stats)
+    assert None not in (*stats, state.buffer_state.experience.next_obs)
 
 
 def test_the_bare_network_learns_cartpole_and_the_logs_say_who_played(cartpole):

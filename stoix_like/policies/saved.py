@@ -83,7 +83,7 @@ class SavedPolicy:
     def require_network(self, purpose: str) -> Network:
         if self.network is None:
             raise UsageError(
-                f"{purpose} needs a stoix_like.ActorCritic, and the system {self.system} is not one."
+                f"{purpose} needs a stoix_like.ActorCritic, and {self.system} is not one."
             )
         return self.network
 

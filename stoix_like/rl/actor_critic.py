@@ -1,6 +1,6 @@
 """What the systems that learn an actor-critic network have in common."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jax import Array
 
@@ -25,9 +25,12 @@ class ActorCritic(System[C]):
     def acting_weights(self, params: Params, mode: Mode) -> Tree:
         return params.acting(mode)
 
+    def forward(self, params: Params, weights: Tree, obs: Observation) -> tuple[Policy, Any]:
+        """The policy and the critic's output (V, or Q as a function) for raw observations."""
+        return self.network.bind(weights)(normalised(obs, params.observation_stats))
+
     def policy(self, params: Params, obs: Observation, mode: Mode) -> Policy:
-        network = self.network.bind(self.acting_weights(params, mode))
-        return network(normalised(obs, params.observation_stats))[0]
+        return self.forward(params, self.acting_weights(params, mode), obs)[0]
 
     def blank_memory(self) -> Tree:
         return self.network.blank_memory()

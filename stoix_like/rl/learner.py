@@ -14,10 +14,11 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Metrics, Observation, Tree
 from stoix_like.core.system import Mode, SystemConfig
 from stoix_like.networks.statistics import Moments
-from stoix_like.rl.critics import Critic, Units, in_new_units
+from stoix_like.rl.critics import Critic, ScalarCritic, Units, in_new_units
 from stoix_like.rl.duals import DualConfig, Duals
 
 MAX_DUAL_GRAD_NORM = 1.0
+SCALAR = ScalarCritic()
 
 
 class Params(NamedTuple):
@@ -58,7 +59,9 @@ class Params(NamedTuple):
             return self
         return self._replace(observation_stats=self.observation_stats.updated(obs.agent_view))
 
-    def with_returns(self, returns: Array, critic: Critic, rate: Array | float) -> "Params":
+    def with_returns(
+        self, returns: Array, rate: Array | float, critic: Critic = SCALAR
+    ) -> "Params":
         """Brings the critic's units up to date, keeping the values of all its copies."""
         if self.value_stats is None:
             return self

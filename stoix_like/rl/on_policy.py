@@ -15,7 +15,6 @@ from stoix_like.core.settings import inherited, setting
 from stoix_like.core.system import SystemConfig
 from stoix_like.networks.actor_critic import Actor
 from stoix_like.networks.statistics import Moments, normalised
-from stoix_like.rl.critics import ScalarCritic
 from stoix_like.rl.learner import Optimiser, OptStates, Params
 from stoix_like.rl.returns import lambda_returns
 
@@ -84,7 +83,7 @@ def with_advantages(
     )
     ends = (rollout.terminated, rollout.truncated)
     target = lambda_returns(rollout.reward, *ends, config.gamma, next_value, config.gae_lambda)
-    params = params.with_returns(target, ScalarCritic(), config.value_rate)
+    params = params.with_returns(target, config.value_rate)
     errors, targets = (Moments.initial().updated(x) for x in (target - value, target))
     advantage = (target - value - errors.mean) / errors.deviation(floor=1e-5)
     batch = Batch(obs, rollout.extras, advantage, params.units.to_standard(target))

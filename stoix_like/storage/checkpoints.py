@@ -87,7 +87,11 @@ class CheckpointWriter:
     """Saves in the background. Nothing is deleted until a newer save is whole."""
 
     def __init__(self, folder: Path, keep_last: int, keep_best: int) -> None:
-        self._folder, self._keep_last, self._keep_best = files.absolute(folder), keep_last, keep_best
+        self._folder, self._keep_last, self._keep_best = (
+            files.absolute(folder),
+            keep_last,
+            keep_best,
+        )
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._failure = f"a checkpoint could not be saved in {folder}"
         with files.failing_as(self._failure):

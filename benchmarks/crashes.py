@@ -1,0 +1,133 @@
+"""Kills runs at random moments, and compares how they end with runs that were never killed.
+
+python -m benchmarks.crashes
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from benchmarks import measure
+from stoix_like.storage import layout, trees
+
+CASES = [
+    ("mpo", "gymnax/cartpole", 40_000, 9),
+    ("spo", "gymnax/cartpole", 30_000, 11),
+    ("vmpo", "gymnax/pendulum", 400_000, 11),
+    ("ppo", "gymnax/acrobot", 400_000, 9),
+    ("mpo", "gymnasium/LunarLander-v3", 20_000, 5),
+    ("ppo", "gymnasium/CartPole-v1", 100_000, 5),
+]
+
+
+def launch(command: Sequence[str], run: Path) -> subprocess.Popen:
+    paths = {"PYTHONPATH": str(measure.ROOT)}
+    words = [sys.executable, "-m", *command, f"run_dir={run}"]
+    return subprocess.Popen(words, env=os.environ | paths, stdout=subprocess.DEVNULL)
+
+
+def kill_repeatedly(
+    command: Sequence[str], run: Path, steps: int, moments: Sequence[str], chance: random.Random
+) -> list[dict[str, Any]]:
+    """One SIGKILL for each moment: "starting", "saving" or "training"."""
+    kills = []
+    targets = sorted(chance.uniform(0.05, 0.8) * steps for _ in moments)
+    for moment, target in zip(moments, targets, strict=True):
+        process = launch(command, run)
+        try:
+            _await(moment, process, run, target, chance)
+        finally:
+            process.kill()
+        if process.wait() != -9:
+            raise RuntimeError(f"{run} ended by itself, with status {process.returncode}.")
+        kills.append({"moment": moment, "step": _saved(run), "half_saved": bool(_unfinished(run))})
+    return kills
+
+
+def differences(first: Path, second: Path) -> list[str]:
+    """The leaves of the last checkpoints that differ in any bit, and the metrics if they do."""
+    ours, theirs = _last_state(first), _last_state(second)
+    paths = sorted({*ours, *theirs})
+    different = [path for path in paths if ours.get(path) != theirs.get(path)]
+    return different + ["metrics.jsonl"] * (_untimed(first) != _untimed(second))
+
+
+def _await(
+    moment: str, process: subprocess.Popen, run: Path, target: float, chance: random.Random
+) -> None:
+    def until(condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + measure.TIME_LIMIT
+        while not condition() and process.poll() is None:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{run} is stuck at step {_saved(run)}.")
+            time.sleep(0.002)
+
+    if moment == "starting":  # It restores, rewrites its files and compiles.
+        before = _last_written(run)
+        until(lambda: _last_written(run) != before)
+        time.sleep(chance.uniform(0, 1) ** 2)
+        return
+    target = max(target, _saved(run))
+    until(lambda: _saved(run) > target)
+    if moment == "saving":
+        until(lambda: _unfinished(run))
+    time.sleep(chance.uniform(0, 0.02 if moment == "saving" else 0.3))
+
+
+def _saved(run: Path) -> int:
+    names = (path.name for path in run.glob("checkpoints/*"))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def _unfinished(run: Path) -> list[Path]:
+    return list(run.glob("checkpoints/*tmp*"))
+
+
+def _last_written(run: Path) -> int | None:
+    return (run / "run.json").stat().st_mtime_ns if (run / "run.json").exists() else None
+
+
+def _last_state(run: Path) -> dict[str, bytes]:
+    state = trees.read_branch(epath.Path(run / f"checkpoints/{_saved(run)}/state"))
+    return {path: np.asarray(leaf).tobytes() for path, leaf in layout.by_path(state).items()}
+
+
+def _untimed(run: Path) -> list[dict[str, Any]]:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{key: x for key, x in line.items() if not key.endswith("_s")} for line in lines]
+
+
+def main() -> None:
+    chance, results = random.Random(0), []
+    for system, env, steps, count in CASES:
+        command = [f"systems.{system}", f"env={env}", f"total_steps={steps}"]
+        command += [f"eval.every_steps={steps // 7}", "eval.episodes=4"]
+        moments = chance.choices(["starting", "saving", "training"], [1, 2, 2], k=count)
+        often = [*command, "checkpoint.every_seconds=0.15"]
+        with tempfile.TemporaryDirectory() as folder:
+            whole, broken = Path(folder, "whole"), Path(folder, "broken")
+            if launch(command, whole).wait():
+                raise SystemExit(f"{' '.join(command)} failed.")
+            kills = kill_repeatedly(often, broken, steps, moments, chance)
+            lost = launch(often, broken).wait() != 0
+            different = [] if lost else differences(whole, broken)
+        print(f"{system} on {env}: {len(kills)} kills, lost {lost}, different {different}")
+        results.append(
+            {"system": system, "env": env, "lost": lost, "different": different, "kills": kills}
+        )
+    measure.save("crashes", results)
+    raise SystemExit(any(result["lost"] or result["different"] for result in results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""`stoix_like.train`, with users' own objects, and the examples."""
+
+import re
+import threading
+from importlib import resources
+from pathlib import Path
+
+import flax.linen as nn
+import gymnasium
+import gymnax
+import numpy as np
+import pytest
+from brax import envs as brax_envs
+
+import stoix_like
+from tests.support import AS_A_USER, ROOT, finish, info, launch, lines, saved_state, scores
+
+SMALL = {
+    "num_envs": 4,
+    "total_steps": 128,
+    "system": {"epochs": 1, "minibatches": 1},
+    "network.critic_head": [],
+    "eval": {"episodes": 2, "max_steps": 20},
+}
+
+
+class Wide(nn.Module):
+    width: int = 3
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.tanh(nn.Dense(self.width, name="only")(x))
+
+
+def test_a_torso_and_a_task_of_ones_own_twice_in_a_process_and_off_the_main_thread():
+    def train(**more):
+        own = {"env": lambda: gymnasium.make("CartPole-v1"), "torso": Wide(7)}
+        runs.append(stoix_like.train("ppo", run_dir=Path("run"), **own | SMALL | more))
+
+    runs = []
+    train()
+    thread = threading.Thread(target=train, kwargs={"total_steps": 256})
+    thread.start()
+    thread.join()
+    assert [run.step for run in runs] == [128, 256]
+    assert runs[1].metrics == lines("run")
+    assert runs[1].policy(np.zeros((5, 4))).shape == (5,)
+    torso = saved_state("run")["params"]["ac_params"]["params"]["shared_torso"]
+    assert torso["module"]["only"]["kernel"].shape == (4, 7)
+
+
+@pytest.mark.parametrize("suite", ["gymnax", "brax"])
+def test_an_environment_object_keeps_its_time_limit(suite):
+    env, params = gymnax.make("Pendulum-v1")
+    made = {
+        "gymnax": (env, params.replace(max_steps_in_episode=7)),
+        "brax": brax_envs.create("fast", episode_length=7),
+    }
+    run = stoix_like.train("ppo", env=made[suite], **SMALL, **{"network.torso": [4]})
+    assert run.metrics[-1]["eval/length"] == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        ({"env": "gymnax/cartpole", "system": {"gama": 0.9}}, "system.gamma"),
+        ({"env": gymnasium.make("CartPole-v1")}, "give a function that makes one"),
+        ({"env": lambda: 3}, "not an environment"),
+        ({"env": "gymnax/cartpole", "seed": object()}, "not plain data"),
+    ],
+)
+def test_a_mistake_is_an_exception_and_writes_nothing(arguments, told):
+    with pytest.raises(stoix_like.UsageError, match=told):
+        stoix_like.train("mpo", **arguments)
+    assert not list(Path().iterdir())
+
+
+def test_the_public_names_exist_are_documented_and_are_typed():
+    manual = (ROOT / "docs/python.md").read_text()
+    for name in stoix_like.__all__:
+        assert getattr(stoix_like, name)
+        assert re.search(rf"`(stoix_like\.)?{name}\b", manual), name
+    assert (resources.files("stoix_like") / "py.typed").is_file()
+
+
+@pytest.mark.parametrize("example", ["gymnasium_task", "jax_task"])
+def test_an_example_task_is_solved_untuned(example):
+    code, out, err = finish(launch(ROOT / f"examples/{example}.py", env=AS_A_USER))
+    assert (code, err) == (0, "")
+    assert "success rate: 100%" in out
+
+
+def test_the_example_algorithm_learns_on_four_devices_resumes_and_is_evaluated(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    words = ["env=gymnax/cartpole", "stop_at_return=200", "network.torso=[32]", "run_dir=run"]
+    code, _, err = finish(launch(ROOT / "examples/new_algorithm.py", *words, "total_steps=256"))
+    assert (code, err) == (0, "")
+    result = scores(capsys, "run", "allow=new_algorithm")
+    assert (result["system"], result["mean_return"]) == ("a2c", lines("run")[-1]["eval/return"])
+
+    from new_algorithm import A2C
+
+    run = stoix_like.train(A2C, run_dir="run", total_steps=200_000, stop_at_return=200)
+    assert run.metrics[-1]["eval/return"] >= 200
+    assert (run.metrics[0]["step"], len(info("run")["devices"])) == (256, 4)
