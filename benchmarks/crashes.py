@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
+import orbax.checkpoint as ocp
 
 from benchmarks import measure
-from stoix_like.storage import layout, trees
+from stoix_like.storage import layout
 
 CASES = [
     ("mpo", "gymnax/cartpole", 40_000, 9),
@@ -98,7 +98,9 @@ def _last_written(run: Path) -> int | None:
 
 
 def _last_state(run: Path) -> dict[str, bytes]:
-    state = trees.read_branch(epath.Path(run / f"checkpoints/{_saved(run)}/state"))
+    folder = (run / f"checkpoints/{_saved(run)}/state").absolute()
+    with ocp.PyTreeCheckpointer() as reader:
+        state = reader.restore(folder)
     return {path: np.asarray(leaf).tobytes() for path, leaf in layout.by_path(state).items()}
 
 

@@ -96,7 +96,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_a_good_checkpoint(
     monkeypatch.setenv("WALK_FAULT", fault)
     assert mpo_command(*WATCHED, *["actors.timeout=3"] * (fault == "hang")) == 1
     assert told in capsys.readouterr().err
-    assert (info("run")["status"], steps_saved("run")) == ("failed", [32])
+    assert (info("run")["status"], steps_saved("run")) == ("failed", [64])
     assert len(processes()) >= 2
     assert not any(map(is_alive, processes()))
 
@@ -106,7 +106,9 @@ def test_a_fault_ends_the_run_with_its_cause_and_a_good_checkpoint(
         assert_same_bits(saved_state("run"), saved_state("whole"))
 
 
-@pytest.mark.parametrize(("fault", "told"), [("throw", "in throw"), ("spoil", "is not finite")])
+@pytest.mark.parametrize(
+    ("fault", "told"), [("throw", "in throw"), ("spoil", "observation is nan at step 96")]
+)
 def test_a_fault_in_this_process_is_explained_too(fault, told, capsys):
     assert mpo_command(*WATCHED, "actors.workers=0", f"env.kwargs.fault={fault}") == 1
     assert told in capsys.readouterr().err
@@ -127,7 +129,7 @@ def test_workers_do_not_outlive_a_killed_run():
         ("mpo", [*TINY, "actors.lag=2"], "actors.* cannot apply"),
         ("mpo", [*SMALL, "actors.threads=5"], "more than num_envs=4"),
         ("mpo", [*SMALL, "actors.devices=[4]"], "among the 4 devices"),
-        ("mpo", ["env=gymnasium/CartPol"], "CartPole-v1"),
+        ("mpo", ["env=gymnasium/CartPol"], "Did you mean 'cartpole'"),
         ("mpo", ["env=gymnasium/nowhere:Env-v0"], "module nowhere cannot be imported"),
         ("mpo", ["env=gymnasium/cartpole", "env.kwargs.mass=3"], "mass"),
     ],

@@ -12,7 +12,7 @@ from etils import epath
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.experiment.training import train
-from stoix_like.storage import lock
+from stoix_like.storage import lock, trees
 from systems.mpo import MPO
 from tests.support import (
     TINY,
@@ -48,12 +48,12 @@ def contents(folder):
 
 
 def change_a_weight(checkpoint):
-    """By one bit, where the store keeps it as it is."""
-    run, step = checkpoint.parents[1], int(checkpoint.name)
-    layer = saved_state(run, step)["params"]["ac_params"]["params"]["shared_torso"]["Dense_0"]
-    wanted = layer["kernel"].tobytes()
-    for file, data in contents(checkpoint).items():
-        (checkpoint / file).write_bytes(data.replace(wanted, bytes([wanted[0] ^ 1]) + wanted[1:]))
+    """In the last place, in files that Orbax finds nothing wrong with."""
+    state = saved_state(checkpoint.parents[1], int(checkpoint.name))
+    layer = state["params"]["ac_params"]["params"]["shared_torso"]["Dense_0"]
+    layer["kernel"] = np.nextafter(layer["kernel"], 9)
+    shutil.rmtree(checkpoint / "state")
+    trees.write(epath.Path(checkpoint / "state"), {"learner_state": state})
 
 
 def cut_short(checkpoint):
@@ -120,7 +120,7 @@ def test_a_checkpoint_without_replay_is_announced_and_refilled(whole, capsys):
     words = [*TINY, "checkpoint.replay=false", "checkpoint.refill_steps=96", "run_dir=run"]
     assert mpo_command(*words) == 0
     assert "leave out the replay" in capsys.readouterr().out
-    assert saved_state("run")["buffer_state"] is None
+    assert "buffer_state" not in saved_state("run")
     assert_same_bits(saved_state("run")["params"], saved_state(whole)["params"])
 
     assert mpo_command(*words, "total_steps=448", "checkpoint.replay=true") == 0
@@ -161,7 +161,7 @@ def test_init_from_takes_the_network_and_its_weights_and_nothing_else(whole, cap
 @pytest.mark.parametrize(
     ("words", "told"),
     [
-        (["network.torso=[9]"], "of shape (8,), where this run has (9,)"),
+        (["network.torso=[9]"], "of shape (8, 2), where this run has (9, 2)"),
         (["env=gymnax/acrobot"], "shape (6,) and 3 discrete actions, but init_from=copy is for"),
         (["init_from=nowhere"], "nowhere does not exist"),
     ],

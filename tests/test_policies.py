@@ -87,7 +87,7 @@ def test_onnx_gives_the_same_actions(name):
     views = EXPECTED[name]["observations"]
     inputs = {"observation": np.float32(views)}
     if name == "ppo":
-        inputs = {f"observation.{i}": np.int32(part) for i, part in enumerate(views)}
+        inputs = {f"observation.{i}": np.int64(part) for i, part in enumerate(views)}
     assert_allclose(session.run(["action"], inputs)[0], EXPECTED[name]["actions"], atol=1e-5)
 
 
@@ -98,7 +98,7 @@ def test_onnx_gives_the_same_actions(name):
 def test_a_missing_extra_is_named_with_its_command(module, words, extra, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, module, None)
     assert tool_command(words[0], FIXTURES / "mpo", words[1]) == 2
-    assert f"stoix-like[{extra}]" in capsys.readouterr().err
+    assert f'pip install ".[{extra}]"' in capsys.readouterr().err
 
 
 def test_a_policy_is_opened_from_the_parameters_alone(monkeypatch):

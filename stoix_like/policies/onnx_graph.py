@@ -147,6 +147,21 @@ class _Graph:
         bounds = (([edges[i]], [edges[i + 1]], axis) for i in range(len(edges) - 1))
         return [self.op("Slice", x, *map(self.indices, three)) for three in bounds]
 
+    def _gather(self, equation: Any, x: str, where: str) -> str:
+        """One slice, or a look-up along one axis."""
+        layout, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
+        source, indices = (each.aval for each in equation.invars)
+        axes, rank = layout.start_index_map, indices.ndim - 1
+        if not rank:
+            ends = self.op("Add", where, self.shape([sizes[axis] for axis in axes]))
+            sliced = self.op("Slice", x, where, ends, self.indices(axes))
+            return self._reshape(equation, sliced)
+        whole = (*source.shape[: axes[0]], 1, *source.shape[axes[0] + 1 :])
+        kept = [i + rank * (i >= axes[0]) for i in range(source.ndim - 1)]
+        if (len(axes), tuple(sizes), list(layout.offset_dims)) != (1, whole, kept):
+            raise UsageError("format=onnx cannot translate indexing along several axes at once.")
+        return self.op("Gather", x, self.op("Squeeze", where, self.indices([-1])), axis=axes[0])
+
     def _convert_element_type(self, equation: Any, x: str) -> str:
         return self.op("Cast", x, to=_type(equation.params["new_dtype"]))
 
