@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+import venv
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -21,24 +22,42 @@ THRESHOLDS = {
     "gymnax/pendulum": -200,
     "brax/inverted_pendulum": 950,
     "brax/hopper": 1000,
+    "gymnasium/LunarLander-v3": 200,
+    "gymnasium/LunarLanderContinuous-v3": 200,
+    "gymnasium/HalfCheetah-v5": 4000,
+    "playground/CartpoleBalance": 900,
+    "probe/recall": 1,
 }
 SEEDS = [0, 1, 2, 3, 4]  # The presets were tuned on seeds from 100 up.
 TIME_LIMIT = 600
 
 
-def timed(command: Sequence[str], cache: str) -> tuple[str, dict[str, float]]:
+def peer_python(name: str, packages: Sequence[str]) -> str:
+    """The interpreter of `.venv-NAME`, which gets `packages` and the same JAX as ours."""
+    folder = ROOT / f".venv-{name}"
+    python = str(folder / "bin/python")
+    if not (folder / "bin/pip").exists():
+        venv.create(folder, with_pip=True)
+    same = [f"{x}=={metadata.version(x)}" for x in ("jax", "jaxlib", "flax", "optax")]
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages, *same], check=True)
+    return python
+
+
+def timed(
+    command: Sequence[str], cache: str, patience: float = TIME_LIMIT
+) -> tuple[str, dict[str, float]]:
     """The standard output of `command`, its seconds and its peak memory."""
     env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     began = time.monotonic()
     process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
-    limit = threading.Timer(TIME_LIMIT, process.terminate)
+    limit = threading.Timer(patience, process.terminate)
     limit.start()
     printed = process.stdout.read() if process.stdout else ""
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.monotonic() - began
     limit.cancel()
-    if status and seconds < TIME_LIMIT:
+    if status and seconds < patience:
         raise SystemExit(f"{' '.join(command)} failed.")
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     return printed, {"seconds": round(seconds, 2), "peak_memory_mb": round(megabytes)}

@@ -17,16 +17,19 @@ SYSTEMS = ["mpo", "vmpo", "spo", "ppo"]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
-    parser.add_argument("--envs", nargs="+", choices=THRESHOLDS, default=list(THRESHOLDS))
+    parser.add_argument("--envs", nargs="+", choices=THRESHOLDS, default=list(THRESHOLDS)[:5])
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--network", help="such as gru; by default the preset's")
     options = parser.parse_args()
+    network = [options.network] if options.network else []
     for system, env in itertools.product(options.systems, options.envs):
         runs = []
         with tempfile.TemporaryDirectory() as cache:
             for seed in options.seeds:
-                runs.append({"seed": seed, **to_threshold(system, env, seed, cache)})
+                result = to_threshold(system, env, seed, cache, *(f"network={x}" for x in network))
+                runs.append({"seed": seed, **result})
                 print(system, env, runs[-1], flush=True)
-        name = f"threshold_{system}_{env.partition('/')[2]}"
+        name = "_".join(["threshold", system, env.partition("/")[2], *network])
         save(name, runs, system=system, env=env, threshold=THRESHOLDS[env])
 
 

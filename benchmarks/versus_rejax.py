@@ -9,27 +9,14 @@ import argparse
 import json
 import math
 import statistics
-import subprocess
 import tempfile
-import venv
-from importlib import metadata
 from typing import Any
 
-from benchmarks.measure import ROOT, SEEDS, THRESHOLDS, save, timed, to_threshold
+from benchmarks.measure import ROOT, SEEDS, THRESHOLDS, peer_python, save, timed, to_threshold
 
 ENVS = ["gymnax/cartpole", "gymnax/pendulum"]
 PEER = ["rejax==0.1.3", "gymnax==0.0.9"]
 EPISODES = "eval.episodes=128"  # As many as Rejax's evaluations have.
-
-
-def peer_python() -> str:
-    folder = ROOT / ".venv-rejax"
-    python = str(folder / "bin/python")
-    if not (folder / "bin/pip").exists():
-        venv.create(folder, with_pip=True)
-    same = [f"{name}=={metadata.version(name)}" for name in ("jax", "jaxlib", "flax", "optax")]
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER, *same], check=True)
-    return python
 
 
 def run_rejax(python: str, env: str, seed: int, cache: str) -> dict[str, Any]:
@@ -41,7 +28,7 @@ def run_rejax(python: str, env: str, seed: int, cache: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    seeds, python, runs = parser.parse_args().seeds, peer_python(), []
+    seeds, python, runs = parser.parse_args().seeds, peer_python("rejax", PEER), []
     for env in ENVS:
         for seed in seeds:
             with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:

@@ -17,13 +17,16 @@ class Thermostat(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)  # Draw from `np_random` alone, and a resume is exact.
         self.kelvin, self.steps = self.np_random.uniform(285, 300), 0
-        return np.float32([self.kelvin]), {}
+        return self.seen(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         self.kelvin += float(action[0]) / 500 - (self.kelvin - 280) / 10
         self.steps += 1
         error = abs(self.kelvin - 294)
-        return np.float32([self.kelvin]), -error, False, self.steps == 30, {"is_success": error < 1}
+        return self.seen(), -error, False, self.steps == 30, {"is_success": error < 1}
+
+    def seen(self) -> np.ndarray:
+        return np.array([self.kelvin], np.float32)
 
 
 if __name__ == "__main__":

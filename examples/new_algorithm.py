@@ -46,7 +46,7 @@ class A2C(ActorCritic[A2CConfig]):
         )
         params = params.with_returns(returns, rate=config.value_rate)
 
-        def loss(weights: Any, duals: None) -> tuple[jax.Array, dict[str, jax.Array]]:
+        def loss(weights: Any, duals: Any) -> tuple[jax.Array, dict[str, jax.Array]]:
             policy, value = self.forward(params, weights, rollout.obs)
             advantage = params.units.to_standard(returns) - value
             gain = policy.log_prob(rollout.extras) * jax.lax.stop_gradient(advantage)

@@ -1,14 +1,20 @@
 """The shipped presets on the suites' own tasks."""
 
+from pathlib import Path
+
+import gymnasium
 import jax
+import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 from stoix_like.config import presets
 from stoix_like.config.catalogue import find_system
 from stoix_like.experiment.plan import make_plan
 from tests.support import (
     AS_A_USER,
+    KEY,
     ROOT,
     TINY,
     assert_same_bits,
@@ -20,6 +26,7 @@ from tests.support import (
     mpo_command,
     saved_state,
     scores,
+    simulator,
 )
 
 slow = pytest.mark.slow
@@ -35,12 +42,14 @@ def task_ids():
 
 
 def test_every_preset_applies_to_the_tasks_that_it_names():
-    tasks = task_ids()
+    tasks = [*task_ids(), "playground/CartpoleBalance"]
+    tasks += sorted((f"gymnasium/{name}" for name in gymnasium.registry), key=len)
     for file in (ROOT / "configs/presets").iterdir():
         for entry in yaml.safe_load(file.read_text()):
             for pattern in entry["envs"]:
                 task = next(task for task in tasks if task.lower().startswith(pattern.rstrip("*")))
-                assert entry["settings"] in presets.tuned_layers(file.stem, task, "cpu"), pattern
+                layers = list(presets.tuned_layers(file.stem, task, "memory"))
+                assert (entry.get("settings") or entry["memory"]) in layers, pattern
 
 
 def classic_cases():
@@ -82,6 +91,46 @@ def test_a_brax_run_resumes_exactly(task):
     assert mpo_command(*words, "run_dir=./parts", "total_steps=160") == 0
     assert mpo_command(*words, "run_dir=./parts") == 0
     assert_same_bits(saved_state("parts"), saved_state("whole"))
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        *("LunarLanderContinuous-v3", "Hopper-v5"),
+        *(pytest.param(x, marks=slow) for x in ("Taxi", "FrozenLake", "MountainCar", "Reacher")),
+    ],
+)
+def test_a_gymnasium_run_resumes_exactly(task, capsys):
+    words = [*TINY, f"env=gymnasium/{task}", "network.critic_head=[8]", "eval.max_steps=20"]
+    words.append("anneal_steps=999")
+    assert mpo_command(*words, "run_dir=whole") == 0
+    assert mpo_command(*words, "run_dir=parts", "total_steps=128") == 0
+    assert mpo_command(*words, "run_dir=parts") == 0
+    assert not capsys.readouterr().err
+    assert_same_bits(saved_state("parts"), saved_state("whole"))
+
+
+def test_a_playground_task_has_its_own_spaces_and_pays_as_it_should():
+    task = simulator("playground/cartpolebalance", episode_length=50)
+    assert (task.spec.id, task.spec.time_limit) == ("playground/CartpoleBalance", 50)
+    assert task.spec.signature == "observations of shape (5,) and 1 continuous actions"
+    state, _ = jax.jit(task.reset)(KEY)
+    _, after = jax.jit(task.step)(state, np.zeros(1, np.float32), KEY)
+    assert 0.9 < after.reward <= 1
+
+
+@slow
+@pytest.mark.parametrize("task", ["brax/hopper", "playground/CartpoleBalance"])
+def test_a_rigid_body_is_filmed(task, capsys):
+    words = [*TINY, f"env={task}", "network.critic_head=[8]", "eval.max_steps=20", "total_steps=1"]
+    assert mpo_command(*words, "run_dir=run") == 0
+    scores(capsys, "run", "video=a.gif")
+    with Image.open("a.gif") as film:
+        assert film.n_frames > 5
+        assert np.asarray(film.convert("L"))[40:].std() > 5
+    if task.startswith("brax"):
+        scores(capsys, "run", "video=a.html")
+        assert "viewer" in Path("a.html").read_text()
 
 
 @pytest.mark.parametrize("task", ["fast", pytest.param("reacher", marks=slow)])

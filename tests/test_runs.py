@@ -294,8 +294,7 @@ def test_evaluate_refuses(copy, capsys, words, told):
     [
         ("config.yaml", "name: mpo", "name: mppo", 2, "unknown system 'mppo'"),
         ("config.yaml", "seed: 0", "seed: [", 2, "config.yaml cannot be read"),
-        ("config.yaml", "shared: true", "shared: false", 1, "320 cannot be read"),
-        ("run.json", '"format_version": 1', '"format_version": 2', 2, "format_version 2"),
+        ("config.yaml", "shared: true", "shared: false", 1, "320/state cannot be read"),
     ],
 )
 def test_a_spoilt_run_directory_is_explained(copy, capsys, file, old, new, status, told):

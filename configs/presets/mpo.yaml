@@ -1,16 +1,16 @@
 # Tuned on seeds from 100 up, on a CPU. The format is described in docs/settings.md.
 
-- envs: [gymnax/cartpole, gymnax/acrobot]
+- envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:
     total_steps: 100_000
     system: {epsilon: 0.03}  # A greedier E-step drops actions before their values are known.
     eval: {every_steps: 2048}
 
-- envs: [gymnax/acrobot]
+- envs: [gymnax/acrobot, gymnasium/acrobot]
   settings:
     eval: {every_steps: 4096}
 
-- envs: [gymnax/pendulum]
+- envs: [gymnax/pendulum, gymnasium/pendulum]
   settings:
     total_steps: 10_000
     num_envs: 8
@@ -60,3 +60,53 @@
       epsilon_mean: 0.002
   cpu:
     eval: {every_steps: 25_000}
+
+- envs: [playground/*]
+  settings:
+    total_steps: 500_000
+    system: {critic_weight: 10, epsilon_mean: 0.005, ema_decay: 0.999}
+    network: {activation: silu, layer_norm: true}
+    eval: {every_steps: 25_000, episodes: 16}
+  accelerator: *accelerator
+
+- envs: [gymnasium/lunarlander, gymnasium/lunarlandercontinuous]
+  settings:
+    total_steps: 300_000
+    # Without the average, the greedy return swings by hundreds from one evaluation to the next.
+    system: {ema_decay: 0.999, anneal: true, buffer_size: 300_000}
+    network: {shared: false, activation: silu}
+    eval: {every_steps: 20_000}
+
+- envs: [gymnasium/lunarlander]
+  settings:
+    system: {n_step: 3, tau: 0.02}
+
+- envs: [gymnasium/lunarlandercontinuous]
+  settings:
+    system: {learning_rate: 2.0e-3, num_samples: 4, value_samples: 1}
+
+- envs:
+    - gymnasium/ant
+    - gymnasium/halfcheetah
+    - gymnasium/hopper
+    - gymnasium/humanoid
+    - gymnasium/humanoidstandup
+    - gymnasium/swimmer
+    - gymnasium/walker2d
+  settings:
+    total_steps: 300_000
+    num_envs: 8
+    system:
+      n_step: 2
+      updates: 24
+      buffer_size: 300_000
+      warmup_steps: 4096
+      num_samples: 6
+      value_samples: 1
+      ema_decay: 0.999
+    network: {shared: false, torso: [128, 128], critic_head: [128], activation: silu, layer_norm: true}
+    eval: {every_steps: 20_000, episodes: 8}
+
+- envs: ["*"]
+  memory:  # A memory learns only from what lies within one window.
+    system: {sequence_length: 8, burn_in: 4, batch_size: 32}

@@ -8,12 +8,12 @@
     network: {critic_head: [64], layer_norm: true}
     eval: {every_steps: 20_480}
 
-- envs: [gymnax/cartpole, gymnax/acrobot]
+- envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:
     total_steps: 200_000
     eval: {every_steps: 4096}
 
-- envs: [gymnax/pendulum]
+- envs: [gymnax/pendulum, gymnasium/pendulum]
   settings:
     total_steps: 300_000
     system: {gamma: 0.95, entropy_weight: 0.1}
@@ -33,7 +33,7 @@
     network: {torso: [256, 256]}
     eval: {every_steps: 2_097_152}
 
-- envs: [brax/*]
+- envs: [brax/*, playground/*]
   settings:
     total_steps: 5_000_000
     num_envs: 128
@@ -46,3 +46,10 @@
   settings:
     # Without decay the policy's gain grows until it chatters, and the cart swings into the rail.
     system: {weight_decay: 0.3}
+
+- envs: [gymnasium/lunarlander, gymnasium/lunarlandercontinuous]
+  settings:
+    total_steps: 1_000_000
+    system: {gamma: 0.999, gae_lambda: 0.98, rollout_length: 128, minibatches: 8}
+    network: {shared: false}
+    eval: {every_steps: 102_400}

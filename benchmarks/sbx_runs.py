@@ -1,0 +1,53 @@
+"""SBX's side of benchmarks/versus_sbx.py. It runs in an environment of its own, and prints JSON.
+
+python sbx_runs.py ppo|sac ENV SEED STEPS
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import sbx
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+
+class Clock(BaseCallback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.marks: list[tuple[int, float]] = []
+
+    def _on_rollout_start(self) -> None:
+        self.marks.append((self.num_timesteps, time.monotonic()))
+
+    def _on_step(self) -> bool:
+        return True
+
+
+def ppo(env: str, seed: int, steps: int) -> dict[str, Any]:
+    """Its rate leaves out the first iteration, in which it compiles."""
+    settings = {"n_steps": 1024, "batch_size": 64, "n_epochs": 4, "learning_rate": 3e-4}
+    settings |= {"gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01}
+    model, clock = sbx.PPO("MlpPolicy", make_vec_env(env, 16, seed), seed=seed, **settings), Clock()
+    model.learn(steps, clock)
+    step, began = clock.marks[1]
+    return {"steps_per_s": round((model.num_timesteps - step) / (time.monotonic() - began))}
+
+
+def sac(env: str, seed: int, steps: int) -> dict[str, Any]:
+    """With SBX's defaults. Prints each evaluation, as it may be stopped before it is done."""
+    model, arena = sbx.SAC("MlpPolicy", env, seed=seed), make_vec_env(env, 10, seed + 1000)
+    while True:
+        model.learn(10_000, reset_num_timesteps=False)
+        score, _ = evaluate_policy(model, arena, n_eval_episodes=10)
+        result = {"reached": bool(score >= 200), "step": model.num_timesteps, "return": score}
+        if result["reached"] or model.num_timesteps >= steps:
+            return result
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    name, env, seed, steps = sys.argv[1:]
+    print(json.dumps({"ppo": ppo, "sac": sac}[name](env, int(seed), int(steps))))
