@@ -41,7 +41,7 @@ def brax_resets(envs: int = 128, steps: int = 500) -> dict[str, float]:
     simulator = make_task(EnvConfig("brax/hopper", {"backend": "spring"}))
     assert isinstance(simulator, Simulator)
     keys = jax.random.split(jax.random.PRNGKey(0), envs)
-    actions = jax.random.uniform(keys[0], (steps, envs, simulator.spec.actions.size), minval=-1)
+    actions = jax.random.uniform(keys[0], (steps, envs, *simulator.spec.actions.shape), minval=-1)
     start, _ = jax.jit(episodes.start, static_argnums=(0, 2))(simulator, keys[0], envs)
 
     def rollout(step: Callable, state: Tree) -> Callable[[], float]:

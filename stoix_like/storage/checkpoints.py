@@ -4,8 +4,9 @@ One atomic save holds two items: `state`, the tree {"learner_state": ...}, and `
 On a disk a save gets its name only once it is whole. In a bucket it gets its marker only then.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import orbax.checkpoint as ocp
@@ -97,7 +98,7 @@ class CheckpointWriter:
         with files.failing_as(self._failure):
             self.steps = saved_steps(folder)  # With the save that is under way.
             self._unsettled = list(self.steps)
-            self._remove_leftovers()
+            self._remove_leftovers(unmarked=set(steps_in(folder)) - set(self.steps))
 
     def save(self, step: int, state: Tree, progress: Mapping, returns: Mapping[int, float]) -> None:
         """Returns as soon as `state` may be used up."""
@@ -139,6 +140,8 @@ class CheckpointWriter:
                 action()
         except RunError:  # The save that failed must not count as one to keep.
             self.steps, self._unsettled = self.steps[: len(self.steps) - len(self._unsettled)], []
+            with contextlib.suppress(Exception):  # On a full disk, makes room to say so.
+                self._remove_leftovers(unmarked=())
             raise
 
     def _delete(self, checkpoint: Path) -> None:
@@ -149,8 +152,8 @@ class CheckpointWriter:
             checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
         checkpoint.rmtree(missing_ok=True)
 
-    def _remove_leftovers(self) -> None:
-        unmarked = {str(step) for step in set(steps_in(self._folder)) - set(self.steps)}
+    def _remove_leftovers(self, unmarked: Iterable[int]) -> None:
+        names = set(map(str, unmarked))
         for path in files.children(self._folder):
-            if path.name in unmarked or _UNFINISHED in path.name or path.suffix == _DISCARDED:
+            if path.name in names or _UNFINISHED in path.name or path.suffix == _DISCARDED:
                 path.rmtree()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -114,13 +115,23 @@ def verify(folder: Path, tree: Tree, expected: dict[str, int]) -> None:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Orbax logs pages about failures that it goes on to raise, and about files it can spare."""
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("absl", "asyncio"))}
+    report = sys.unraisablehook
+
+    def unless_a_late_write(failure: Any) -> None:
+        """When one write of a save fails, the others find that nothing waits for them."""
+        if str(failure.exc_value) != "Event loop is closed":
+            report(failure)
+
+    sys.unraisablehook = unless_a_late_write
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        sys.unraisablehook = report
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 @contextlib.contextmanager
