@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -21,12 +22,12 @@ from benchmarks import measure
 from stoix_like.storage import layout
 
 CASES = [
-    ("mpo", "gymnax/cartpole", 40_000, 9),
-    ("spo", "gymnax/cartpole", 30_000, 11),
-    ("vmpo", "gymnax/pendulum", 400_000, 11),
-    ("ppo", "gymnax/acrobot", 400_000, 9),
-    ("mpo", "gymnasium/LunarLander-v3", 20_000, 5),
-    ("ppo", "gymnasium/CartPole-v1", 100_000, 5),
+    ("mpo", "gymnax/cartpole", 80_000, 9),
+    ("spo", "gymnax/cartpole", 120_000, 11),
+    ("vmpo", "gymnax/pendulum", 2_000_000, 11),
+    ("ppo", "gymnax/acrobot", 1_500_000, 9),
+    ("mpo", "gymnasium/LunarLander-v3", 30_000, 5),
+    ("ppo", "gymnasium/CartPole-v1", 200_000, 5),
 ]
 
 
@@ -41,7 +42,7 @@ def kill_repeatedly(
 ) -> list[dict[str, Any]]:
     """One SIGKILL for each moment: "starting", "saving" or "training"."""
     kills = []
-    targets = sorted(chance.uniform(0.05, 0.8) * steps for _ in moments)
+    targets = sorted(chance.uniform(0.05, 0.6) * steps for _ in moments)
     for moment, target in zip(moments, targets, strict=True):
         process = launch(command, run)
         try:
@@ -100,8 +101,10 @@ def _last_written(run: Path) -> int | None:
 def _last_state(run: Path) -> dict[str, bytes]:
     folder = (run / f"checkpoints/{_saved(run)}/state").absolute()
     with ocp.PyTreeCheckpointer() as reader:
-        state = reader.restore(folder)
-    return {path: np.asarray(leaf).tobytes() for path, leaf in layout.by_path(state).items()}
+        tree = reader.metadata(folder).item_metadata.tree
+        in_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+        state = reader.restore(folder, restore_args=in_numpy)
+    return {path: leaf.tobytes() for path, leaf in layout.by_path(state).items()}
 
 
 def _untimed(run: Path) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from stoix_like.core.errors import UsageError, require_extra
 from stoix_like.core.names import find_task
 from stoix_like.core.records import Tree
 
-from .gymnasium_instance import GymnasiumInstance
+from .gymnasium_instance import GymnasiumInstance, hush_mujoco
 from .observed import array_space
 
 MAX_NESTING = 8
@@ -44,6 +44,7 @@ def make(name: str, kwargs: Mapping[str, Any]) -> HostTask:
         creator: Any = load_env_creator(entry_point)
         registered = dataclasses.replace(registered, entry_point=creator)
     factory = functools.partial(gym.make, registered, **{"disable_env_checker": True, **kwargs})
+    hush_mujoco()
     own = str(entry_point).startswith("gymnasium.envs.")
     return task("gymnasium", name, factory, factory(), isolate=not own)
 

@@ -13,7 +13,7 @@ def test_a_run_that_is_killed_again_and_again_ends_like_an_unbroken_one():
     whole, broken = Path("whole").absolute(), Path("broken").absolute()
     assert mpo_command(*words, "run_dir=whole") == 0
     moments = ["training", "starting", "saving"]
-    kills = crashes.kill_repeatedly(often, broken, 24_000, moments, random.Random(0))
+    kills = crashes.kill_repeatedly(often, broken, 32_000, moments, random.Random(0))
     assert 0 < kills[0]["step"] < kills[-1]["step"] < 48_000
     assert {"metrics.jsonl", "learner_state/key"} < set(crashes.differences(whole, broken))
 

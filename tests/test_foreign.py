@@ -120,13 +120,14 @@ def test_stoixs_checkpoint_needs_only_its_path(capsys):
     assert_array_equal(load_policy("policy")(VIEWS), VIEWS @ BALANCING > 0)
 
 
-def test_stoixs_residual_torso_is_rebuilt():
+def test_stoixs_chained_and_residual_torsos_are_rebuilt():
     random = np.random.default_rng(1)
     first, inner, outer = (random.normal(size=(rows, 5)) for rows in (4, 5, 5))
     block = {"inner_op1": dense(inner), "inner_op2": dense(outer)}
-    torso = {"_target_": "stoix.networks.resnet.ResNetTorso", "activation": "tanh"}
+    torso = {"_target_": "stoix.networks.resnet.ResNetTorso"}
     torso |= {"hidden_units_per_group": [5], "blocks_per_group": [1]}
-    write_stoix("theirs", torso, {"Dense_0": dense(first), "ResidualBlock_0": block})
+    chain = {"_target_": "base.chained_torsos", "torso_cfgs": [torso], "activation": "tanh"}
+    write_stoix("theirs", chain, {"layers_0": {"Dense_0": dense(first), "ResidualBlock_0": block}})
     features = np.tanh(VIEWS @ first)
     features += np.tanh(np.tanh(features) @ inner) @ outer
     assert_array_equal(load_policy("theirs/10")(VIEWS), features[:, :2].argmax(1))

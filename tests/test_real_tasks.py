@@ -96,17 +96,18 @@ def test_a_brax_run_resumes_exactly(task):
 @pytest.mark.parametrize(
     "task",
     [
-        *("LunarLanderContinuous-v3", "Hopper-v5"),
+        *("LunarLanderContinuous-v3", "HalfCheetah-v5"),
         *(pytest.param(x, marks=slow) for x in ("Taxi", "FrozenLake", "MountainCar", "Reacher")),
     ],
 )
-def test_a_gymnasium_run_resumes_exactly(task, capsys):
+def test_a_gymnasium_run_resumes_exactly(task, capfd):
     words = [*TINY, f"env=gymnasium/{task}", "network.critic_head=[8]", "eval.max_steps=20"]
     words.append("anneal_steps=999")
     assert mpo_command(*words, "run_dir=whole") == 0
     assert mpo_command(*words, "run_dir=parts", "total_steps=128") == 0
     assert mpo_command(*words, "run_dir=parts") == 0
-    assert not capsys.readouterr().err
+    assert not capfd.readouterr().err
+    assert sorted(path.name for path in Path().iterdir()) == ["parts", "whole"]
     assert_same_bits(saved_state("parts"), saved_state("whole"))
 
 

@@ -70,8 +70,9 @@ def _resnet(x: Array, torso: Settings) -> Array:
 
 
 def _chain(x: Array, torso: Settings) -> Array:
+    for_all = {key: value for key, value in torso.items() if key[0] != "_" and key != "torso_cfgs"}
     for number, link in enumerate(torso["torso_cfgs"]):
-        x = StoixTorso(link, name=f"layers_{number}")(x)
+        x = StoixTorso({**link, **for_all}, name=f"layers_{number}")(x)
     return x
 
 
