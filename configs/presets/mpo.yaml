@@ -97,15 +97,25 @@
     total_steps: 300_000
     num_envs: 8
     system:
-      n_step: 2
+      n_step: 3
       updates: 24
       buffer_size: 300_000
       warmup_steps: 4096
       num_samples: 6
       value_samples: 1
       ema_decay: 0.999
-    network: {shared: false, torso: [128, 128], critic_head: [128], activation: silu, layer_norm: true}
+    network:
+      shared: false
+      torso: [128, 128]
+      critic_head: [128]
+      activation: silu
+      layer_norm: true
+      min_scale: 0.2
     eval: {every_steps: 20_000, episodes: 8}
+
+- envs: [gymnasium/halfcheetah]
+  settings:
+    system: {gamma: 0.97}  # At 0.99 some seeds settle for running on their heads.
 
 - envs: ["*"]
   memory:  # A memory learns only from what lies within one window.
