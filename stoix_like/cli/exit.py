@@ -1,5 +1,6 @@
 """Turns the way that a command ends into a message and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -37,4 +38,5 @@ def run_and_exit(command: Callable[[], object]) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # Or Python would spend a second or two collecting garbage as it shuts down.
     sys.exit(status)

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import shlex
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,8 +72,9 @@ class Launch:
         try:
             self._introduce()
             self._train()
-        except Interrupted as signal:
-            self._close("interrupted", f"Stopped by {signal} at step {self.loop.step:,}.")
+        except Interrupted as stop:
+            heading = f"Stopped by {stop} at step {self.loop.step:,}."
+            self._close("interrupted", heading, hurried=stop.number == signal.SIGTERM)
             raise
         except Exception:
             with contextlib.suppress(OSError, RunError):  # The disk may be what failed.
@@ -147,13 +149,13 @@ class Launch:
         self.info.update(status=status, step=self.loop.step)
         self.directory.write_info(self.info)
 
-    def _close(self, status: str, heading: str) -> None:
+    def _close(self, status: str, heading: str, hurried: bool = False) -> None:
         with self.interrupts.deferred():
             self._record(status)
             for sink in self.loop.sinks:
                 sink.close(succeeded=status == "finished")
             lines = metrics.read_lines(self.directory.metrics)
-            if lines and (status == "finished" or self.loop.step > self.start.step):
+            if lines and not hurried and (status == "finished" or self.loop.step > self.start.step):
                 from stoix_like.experiment import curve  # Matplotlib is slow to import.
 
                 files.write_whole(self.directory.curve, curve.draw(lines, self.plan.title))
