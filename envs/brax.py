@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -23,9 +24,23 @@ from .success import reported_success
 with contextlib.redirect_stdout(io.StringIO()):  # It reports optional GPU back ends as missing.
     import mujoco
     from brax import envs as brax_envs
+    from brax import fluid
     from brax.envs.wrappers import training
 
 EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
+
+
+class _WithOldClip:
+    """`jax.numpy` for Brax's fluids, which call `clip` with a keyword that JAX has dropped."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    def clip(self, x: Array, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Array:
+        return jnp.clip(x, **{"min": a_min, "max": a_max, **bounds})
+
+
+fluid.jp = _WithOldClip()
 
 
 class BraxEnvironment:

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 import stoix_like
 from stoix_like.core import spaces
 from stoix_like.core.encoding import in_own_units, pick
+from stoix_like.networks.convolution import same_convolution
 from tests.support import mpo_command, saved_state, tool_command
 from tests.tasks import Match
 
@@ -32,7 +33,7 @@ def test_it_is_learnt_with_and_exported(name, seen, played, monkeypatch):
         system={**sizes, "rollout_length": 8},
         network={"torso": [32], "critic_head": [32], "channels": [4]},
         actors={"workers": 0},
-        total_steps=4000,
+        total_steps=4000 if (name, seen, played) in QUICK else 8000,
         run_dir="run",
     )
     assert run.metrics[-1]["eval/success_rate"] == 1
@@ -55,6 +56,22 @@ def test_it_is_learnt_with_and_exported(name, seen, played, monkeypatch):
         dtype = wanted.type[len("tensor(") : -1].replace("float", "float32")
         inputs[wanted.name] = pick(views, path).astype(dtype)
     assert_allclose(session.run(["action"], inputs)[0], actions, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (3, 2), (3, 1)])
+def test_the_convolutions_gradient_is_jaxs_own(size, stride):
+    def gradient(convolve):
+        def loss(images, kernel):
+            axes = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
+            return (convolve(images, kernel, (stride, stride), "SAME", **axes) ** 2).mean()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(images, kernel)
+
+    random = np.random.default_rng(0)
+    images, kernel = random.normal(size=(2, 13, 10, 3)), random.normal(size=(size, size, 3, 4))
+    both = map(gradient, (same_convolution, jax.lax.conv_general_dilated))
+    for ours, theirs in zip(*both, strict=True):
+        assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_whole_number_actions_share_the_range_equally():

@@ -6,4 +6,4 @@
 
 - envs: [brax/swimmer]
   settings:
-    env: {kwargs: {backend: mjx}}  # Brax's own model of a fluid fails on current JAX.
+    env: {kwargs: {backend: generalized}}  # The only one that it supports.

@@ -8,6 +8,7 @@ import flax.linen as nn
 from jax import Array
 
 from stoix_like.core.errors import UsageError
+from stoix_like.networks.convolution import convolution
 
 Settings = Mapping[str, Any]
 
@@ -53,7 +54,7 @@ def _cnn(x: Array, torso: Settings) -> Array:
     x = x.transpose(0, 2, 3, 1) if torso.get("channel_first") else x
     shapes = (torso[key] for key in ("channel_sizes", "kernel_sizes", "strides"))
     for channels, size, stride in zip(*shapes, strict=False):
-        x = nn.Conv(channels, (size, size), stride, use_bias=not normed)(x)
+        x = convolution(channels, size, stride, use_bias=not normed)(x)
         x = _activation(torso)(nn.LayerNorm(reduction_axes=(1, 2, 3))(x) if normed else x)
     rest = {**torso, "_target_": "MLPTorso", "layer_sizes": torso.get("hidden_sizes", [256])}
     return StoixTorso(rest, name="MLPTorso_0")(x)

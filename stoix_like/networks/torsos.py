@@ -15,6 +15,7 @@ from stoix_like.core.records import Observation
 from stoix_like.core.spaces import Discrete, Image, MultiDiscrete, Numbers
 from stoix_like.core.system import NetworkConfig
 from stoix_like.networks import layers
+from stoix_like.networks.convolution import convolution
 from stoix_like.networks.stoix import StoixTorso
 
 BUILT_IN = {"stoix": StoixTorso}
@@ -58,7 +59,7 @@ class Convolutions(nn.Module):
         for channels in self.config.channels:
             side = min(x.shape[1:3])
             size, stride = (8, 4) if side >= LARGE_SIDE else (3, 2 if side > SMALL_SIDE else 1)
-            x = getattr(nn, self.config.activation)(nn.Conv(channels, (size, size), stride)(x))
+            x = getattr(nn, self.config.activation)(convolution(channels, size, stride)(x))
         return x
 
 
