@@ -11,9 +11,8 @@ from typing import Any
 
 from benchmarks import measure
 
-TASK = "env=gymnax/Breakout-MinAtar"
-STEP_BYTES = 3228  # In its replay.
-FIVE_MINUTES = 2_000_000  # Steps, on the machine of docs/benchmarks.md.
+STEP_BYTES, ROLLOUT = 58, 8192  # Of CartPole, in replay and with 1,024 environments.
+FIVE_MINUTES = 5_800_000  # Steps of Breakout, on the machine of docs/benchmarks.md.
 
 
 def facts(run: str) -> dict[str, Any]:
@@ -23,20 +22,21 @@ def facts(run: str) -> dict[str, Any]:
 def overhead(cache: str) -> dict[str, Any]:
     """`saving_seconds` is how long training stood still for saves."""
     with tempfile.TemporaryDirectory() as run:
-        _, cost = measure.train("mpo", run, cache, TASK, f"total_steps={FIVE_MINUTES}")
+        words = ["env=gymnax/Breakout-MinAtar", f"total_steps={FIVE_MINUTES}"]
+        _, cost = measure.train("mpo", run, cache, *words)
         return {"case": "defaults", **cost, "saving_seconds": facts(run)["saving_seconds"]}
 
 
 def by_size(megabytes: int, cache: str) -> dict[str, Any]:
-    """The buffer is filled before the only save, so that it is no easier to compress."""
-    size = megabytes * 10**6 // STEP_BYTES // 512 * 512
-    words = [TASK, f"system.buffer_size={size}", f"system.warmup_steps={size}"]
-    words += ["eval.every_steps=0", "checkpoint.every_seconds=0"]
+    """The buffer is filled before the only save, with real numbers, which hardly compress."""
+    size = megabytes * 10**6 // STEP_BYTES // ROLLOUT * ROLLOUT
+    words = ["env=gymnax/cartpole", f"system.buffer_size={size}", f"system.warmup_steps={size}"]
+    words += ["num_envs=1024", "eval.every_steps=0", "checkpoint.every_seconds=0"]
     with tempfile.TemporaryDirectory() as run:
         _, saving = measure.train("mpo", run, cache, *words, f"total_steps={size}")
         save_seconds = facts(run)["saving_seconds"]
         on_disk = sum(file.stat().st_size for file in Path(run, "checkpoints").rglob("*"))
-        _, resuming = measure.train("mpo", run, cache, *words, f"total_steps={size + 512}")
+        _, resuming = measure.train("mpo", run, cache, *words, f"total_steps={size + ROLLOUT}")
         tool = [sys.executable, "-m", "stoix_like"]
         state = json.loads(measure.timed([*tool, "inspect", run, "json=true"], cache)[0])["bytes"]
         _, evaluating = [measure.timed([*tool, "evaluate", run], cache) for _ in range(2)][-1]
