@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import threading
 from pathlib import Path
 
 import jax
@@ -53,6 +54,23 @@ def test_sleeping_actors_change_no_result_and_the_lag_does():
     assert_same_bits(walked(dataclasses.replace(actors, workers=2), fault="dawdle"), prompt)
     sooner = walked(dataclasses.replace(actors, lag=0))
     assert not np.array_equal(*(jax.tree.leaves(x.params)[1] for x in (sooner, prompt)))
+
+
+def test_no_actor_touches_an_array_that_spans_devices(monkeypatch):
+    """JAX lists an array's shards on first use, and twice over if two threads get there at once."""
+    put, spans = jax.device_put, set()
+
+    def watched(tree, *args, **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            spans.update(len(x.devices()) for x in jax.tree.leaves(tree) if hasattr(x, "devices"))
+        return put(tree, *args, **kwargs)
+
+    task = support.simulator(WALK)
+    trainer = support.Trainer(support.small("ppo", task.spec), task, devices=2)
+    monkeypatch.setattr(jax, "device_put", watched)
+    state, _ = trainer.run(2)
+    assert len(jax.tree.leaves(state.params)[0].devices()) == 2
+    assert spans <= {1}
 
 
 def test_actors_on_a_device_of_their_own_and_their_waits(capsys):

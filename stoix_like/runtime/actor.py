@@ -54,13 +54,8 @@ class Actor:
         versions: list[Tree],
         say: Callable[[str], None],
     ) -> None:
-        self._work, self._act, self._device, self._pool, self._say = (
-            assignment,
-            act,
-            device,
-            pool,
-            say,
-        )
+        self._work, self._act, self._device = assignment, act, device
+        self._pool, self._say = pool, say
         self._episodes = HostEpisodes(pool.call, assignment.spec, assignment.blank)
         self._episode, self._all = assignment.position.episode, np.arange(len(assignment.numbers))
         self._stopping = False
@@ -73,7 +68,8 @@ class Actor:
         self._thread = in_background(self._run)
 
     def publish(self, params: Tree) -> None:
-        self._inbox.put_nowait(params)
+        """Copies on the caller's thread: two that first look at an array's shards corrupt it."""
+        self._inbox.put_nowait(jax.device_put(params, self._device))
 
     def wait(self, check: Callable[[], None]) -> None:
         """Until `take` has a rollout to give. Raises why there will be none."""
@@ -108,7 +104,7 @@ class Actor:
         while True:
             began = time.monotonic()
             params, waited = self._inbox.get(), time.monotonic() - began
-            params, steps = jax.device_put(params, self._device), []
+            steps = []
             for _ in range(self._work.rollout_length):
                 if self._stopping:
                     return
