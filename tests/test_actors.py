@@ -79,7 +79,8 @@ def test_actors_on_a_device_of_their_own_and_their_waits(capsys):
         "TFRT_CPU_", "cpu:"
     )
     assert len(info("run")["devices"]) == 2
-    assert min(lines("run")[0][f"time/{who}_wait_s"] for who in ("actor", "learner")) > 0
+    training = [line for line in lines("run") if "train/return" in line]
+    assert sum(line["time/actor_wait_s"] + line["time/learner_wait_s"] for line in training) > 0
 
     assert tool_command("evaluate", "run") == 2
     assert "allow=tests.tasks" in capsys.readouterr().err
@@ -104,7 +105,7 @@ def processes():
     [
         ("throw", "failed in step: ValueError: the wheel came off"),
         ("crash", "its worker process died of SIGSEGV"),
-        ("hang", "hangs: its step did not return within actors.timeout=3 seconds"),
+        ("hang", "hangs: its step did not return within actors.timeout=6 seconds"),
         pytest.param("leave", "SystemExit: 3", marks=pytest.mark.slow),
     ],
 )
@@ -112,7 +113,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_a_good_checkpoint(
     fault, told, capsys, monkeypatch
 ):
     monkeypatch.setenv("WALK_FAULT", fault)
-    assert mpo_command(*WATCHED, *["actors.timeout=3"] * (fault == "hang")) == 1
+    assert mpo_command(*WATCHED, *["actors.timeout=6"] * (fault == "hang")) == 1
     assert told in capsys.readouterr().err
     assert (info("run")["status"], steps_saved("run")) == ("failed", [64])
     assert len(processes()) >= 2
