@@ -32,7 +32,7 @@ class Run:
     run_dir: os.PathLike[str]
     step: int
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)  # The lines of metrics.jsonl.
-    policy: Policy  # Of the last checkpoint.
+    policy: Policy  # Of the last checkpoint. In a population, member 0's.
 
 
 def train(
@@ -63,6 +63,10 @@ def train(
     system = catalogue.find_system(algorithm) if isinstance(algorithm, str) else algorithm
     if not (isinstance(system, type) and issubclass(system, System)):
         raise UsageError(f"train takes a system's name or class first, not {algorithm!r}.")
+    if settings.get("compile_for"):
+        raise UsageError(
+            "compile_for makes no run. Use it as python -m systems.NAME compile_for=..."
+        )
     typed = _as_typed(settings | ({} if torso is None else {"network.torso": torso}))
     try:
         directory = training.train(system, typed)
@@ -70,7 +74,8 @@ def train(
         kind = KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit
         raise kind(128 + stop.number) from None
     module = (directory.read_config() or {})["network"]["module"] or ""  # It has just been run.
-    policy = load_policy(directory.path, allow=[x for x in [module.partition(":")[0]] if x])
+    allow = [x for x in [module.partition(":")[0]] if x]
+    policy = load_policy(directory.path, member=0, allow=allow)
     where = directory.path if files.is_remote(directory.path) else pathlib.Path(directory.path)
     return Run(where, policy.step or 0, metrics.read_lines(directory.metrics), policy)
 
@@ -79,6 +84,7 @@ def load_policy(
     path: str | os.PathLike[str],
     *,
     checkpoint: str | int = "last",
+    member: int | None = None,
     allow: str | Sequence[str] = (),
     ema: bool = True,
     env: str | None = None,
@@ -90,6 +96,7 @@ def load_policy(
     Args:
         path: Local, or gs://.
         checkpoint: "last", "best" or a step.
+        member: Which of a population's, counted from 0.
         allow: The modules that hold the run's own system or torso. No other is imported.
         ema: Whether to use the moving average of the weights, where the run kept one.
         env: For a bare checkpoint, which has no settings: its task.
@@ -100,6 +107,7 @@ def load_policy(
         _torso_settings(torso)
     asked: dict[str, Any] = {
         "checkpoint": checkpoint,
+        "member": member,
         "allow": allow if isinstance(allow, str) else list(allow),
     }
     asked |= {"ema": ema, "env": {"name": env} if env else {}}

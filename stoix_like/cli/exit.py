@@ -34,7 +34,10 @@ def status_of(command: Callable[[], object]) -> int:
 
 def run_and_exit(command: Callable[[], object]) -> NoReturn:
     status = status_of(command)
-    if background_work_remains():  # Python can crash if it shuts down around a running compiler.
+    cluster = sys.modules.get("stoix_like.runtime.cluster")  # Unless loaded, none was joined.
+    stranded = status and cluster and cluster.leave(patiently=status != FAILED)
+    # Python can crash if it shuts down around a running compiler.
+    if stranded or background_work_remains():
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

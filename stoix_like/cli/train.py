@@ -73,6 +73,11 @@ def run(system: type[System], words: Sequence[str]) -> None:
 
 
 def _train(system: type[System], typed: dict[str, Any], command: list[str]) -> None:
+    if typed.get("compile_for"):
+        from stoix_like.experiment import slices
+
+        slices.compile_for(system, typed)
+        return
     plan.configure(system, typed)  # A mistake is told before the slow imports that follow.
     from stoix_like.experiment.training import train
 

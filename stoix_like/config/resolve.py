@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from stoix_like.config import catalogue, presets
+from stoix_like.config import catalogue, population, presets
 from stoix_like.config.presets import Layer
 from stoix_like.config.schema import EnvConfig, RunConfig
 from stoix_like.core import user_code
@@ -23,8 +23,8 @@ from stoix_like.core.system import System
 
 # These change neither the learner state nor the experiment, so a resume may change them.
 ADJUSTABLE = (
-    *("total_steps", "run_dir", "stop_at_return", "allow"),
-    *("eval.", "checkpoint.", "log.", "actors."),
+    *("total_steps", "run_dir", "stop_at_return", "allow", "compile_for"),
+    *("eval.", "checkpoint.", "log.", "actors.", "cluster."),
 )
 # Scores with and without search could not be ranked together, and the lag is part of the state.
 FIXED = ("eval.search", "actors.lag")
@@ -48,7 +48,7 @@ def parse_run(system: type[System], *layers: Layer) -> RunConfig:
     config = parse(RunConfig, {**values, "system": of_system})
     if config.eval.search and not system.searches:
         raise UsageError(f"eval.search=true needs a system that searches, and {name} does not.")
-    return config
+    return population.checked(config)
 
 
 def resolve(
@@ -57,7 +57,9 @@ def resolve(
     """The configuration of a new run, or of the one whose config.yaml holds `saved`."""
     typed = _long_form(typed)
     _refuse_unknown_keys(typed, RunConfig(system=system.Config()))
-    choices = {key: typed[key] for key in ("env", "network", "preset") if key in typed}
+    choices = {
+        key: typed[key] for key in ("env", "network", "preset", "compile_for") if key in typed
+    }
     chosen = parse_run(system, choices)
     named = (
         [presets.network_layer(chosen.network.name)] if "name" in typed.get("network", {}) else []
@@ -73,7 +75,8 @@ def resolve(
         user_code.require_allowed(names, config.allow, config.run_dir)
         return config
     catalogue.check_suite(chosen.env.name)
-    preset = chosen.preset or ("cpu" if jax.default_backend() == "cpu" else "accelerator")
+    on_cpu = not (chosen.preset or chosen.compile_for) and jax.default_backend() == "cpu"
+    preset = chosen.preset or ("cpu" if on_cpu else "accelerator")
     own = [inherited or {}, *named, typed]
     recurrent = parse_run(system, *({"network": x.get("network", {})} for x in own)).network.memory
     sections = [preset, "memory"] if recurrent else [preset]

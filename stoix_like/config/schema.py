@@ -7,10 +7,12 @@ from typing import Any, Generic, Literal, TypeVar
 from stoix_like.core.settings import group, setting
 from stoix_like.core.system import NetworkConfig, SystemConfig
 from stoix_like.runtime.actors_config import ActorsConfig
+from stoix_like.runtime.cluster import ClusterConfig
 
 MAX_STEPS = 10**15
 MAX_SEED = 2**32 - 1
 MAX_EPISODES = 100_000
+MAX_MEMBERS = 4096
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,15 @@ C = TypeVar("C", bound=SystemConfig)
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Generic[C]):
     seed: int = setting(0, "Decides everything that is random.", least=0, most=MAX_SEED)
+    num_seeds: int = setting(
+        1, "Train this many seeds, from `seed` up, in one program.", least=1, most=MAX_MEMBERS
+    )
+    seeds: tuple[int, ...] = setting(
+        (), "Or else these seeds, in the place of those two keys.", least=0, most=MAX_SEED
+    )
+    grid: dict[str, Any] = group("Float settings to try with every seed: `grid.system.X=[A,B]`.")
     total_steps: int = setting(
-        200_000, "Environment steps, over all devices.", least=1, most=MAX_STEPS
+        200_000, "Environment steps for each seed, over all devices.", least=1, most=MAX_STEPS
     )
     num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
     preset: Literal["cpu", "accelerator"] | None = setting(
@@ -88,6 +97,9 @@ class RunConfig(Generic[C]):
         least=1,
         most=MAX_STEPS,
     )
+    compile_for: str | None = setting(
+        None, "Compile for a TPU slice such as `v5e:2x4`, report what it needs, and stop."
+    )
     env: EnvConfig = EnvConfig()
     system: C
     network: NetworkConfig = NetworkConfig()
@@ -95,8 +107,9 @@ class RunConfig(Generic[C]):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
     def as_saved(self) -> dict[str, Any]:
         """Without where the run happens to be, and without whom its owner trusts."""
-        values = dataclasses.asdict(self)
-        return {key: value for key, value in values.items() if key not in ("run_dir", "allow")}
+        left_out = ("run_dir", "allow", "cluster", "compile_for")
+        return {key: x for key, x in dataclasses.asdict(self).items() if key not in left_out}

@@ -20,6 +20,10 @@ class TaskError(RunError):
     """An environment failed. The learner is unharmed, so it can still be saved."""
 
 
+class Diverged(RunError):
+    """Something that a member learns from is NaN or infinite."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's exception says, without the pages that some of them add."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

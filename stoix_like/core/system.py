@@ -49,6 +49,9 @@ class NetworkConfig:
     critic_head: tuple[int, ...] = setting((64, 64), "Hidden widths of the critic head.", least=1)
     activation: Literal["relu", "silu", "elu", "gelu", "tanh"] = setting("relu", "Nonlinearity.")
     layer_norm: bool = setting(False, "LayerNorm before every activation.")
+    compute_dtype: Literal["float32", "bfloat16"] = setting(
+        "float32", "Of the hidden layers' arithmetic. Weights, outputs and losses stay float32."
+    )
     channels: tuple[int, ...] = setting((16, 32, 32), "Of the convolutions of an image.", least=1)
     memory: Literal["gru", "lstm"] | None = setting(None, "A recurrent layer after the torso.")
     memory_size: int = setting(64, "Width of that layer.", least=1)

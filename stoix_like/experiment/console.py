@@ -40,7 +40,10 @@ class Console:
         print(f"warning: {text}", file=sys.stderr, flush=True)
 
     def table(self, heading: str, rows: Mapping[str, str]) -> None:
-        self.say("\n".join([heading, *(f"  {name:<11} {text}" for name, text in rows.items())]))
+        lines = (
+            f"  {name:<11} {text}".replace("\n", "\n" + " " * 14) for name, text in rows.items()
+        )
+        self.say("\n".join([heading, *lines]))
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:

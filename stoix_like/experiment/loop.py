@@ -1,8 +1,9 @@
 """The one outer loop: advance the runtime, then log, evaluate and save as each falls due."""
 
-import dataclasses
 import functools
+import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable
 
@@ -10,16 +11,16 @@ import numpy as np
 from jax.stages import Compiled
 
 from stoix_like.config import catalogue
-from stoix_like.core.errors import RunError, TaskError
+from stoix_like.core.errors import TaskError
 from stoix_like.core.records import LearnerState
 from stoix_like.experiment.console import Console
 from stoix_like.experiment.plan import Plan
 from stoix_like.experiment.resuming import Start
 from stoix_like.experiment.sinks import Sink
-from stoix_like.experiment.tally import Tally, require_finite
+from stoix_like.runtime import hosts
 from stoix_like.runtime.base import MAX_ITERATIONS
 from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
-from stoix_like.storage import layout, metrics
+from stoix_like.storage import metrics
 from stoix_like.storage.checkpoints import CheckpointWriter
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
@@ -39,8 +40,12 @@ class Loop:
     ) -> None:
         self.plan, self.console, self.interrupts = plan, console, interrupts
         self.step = self.saved_step = start.step
-        self.tally, self._launched = start.tally, time.monotonic() - start.wall_s
+        # Several processes heed a signal only once all know of it, so that they save together.
+        self._agreed = interrupts if hosts.count() == 1 else Interrupts()
+        self.standings, self._launched = start.standings, time.monotonic() - start.wall_s
+        self._warned = set(self.standings.diverged)
         self.returns = metrics.evaluation_returns(start.lines)
+        self._worst = {k: min(x) for k, x in metrics.returns_of_members(start.lines).items()}
         self.metrics = metrics.MetricsWriter(directory.metrics, start.lines)
         keep = plan.config.checkpoint
         self.writer = CheckpointWriter(directory.checkpoints, keep.keep_last, keep.keep_best)
@@ -63,7 +68,7 @@ class Loop:
     @property
     def reached_return(self) -> bool:
         goal = self.plan.config.stop_at_return
-        return goal is not None and self.returns.get(self.step, -math.inf) >= goal
+        return goal is not None and self._worst.get(self.step, -math.inf) >= goal
 
     @property
     def finished(self) -> bool:
@@ -84,12 +89,12 @@ class Loop:
         try:
             self._attend(evaluate)  # A signal may have cut short the evaluation of this step.
             while not self.finished:
-                self.interrupts.check()
                 self._advance(advance)
                 self._attend(evaluate)
             self._save()
-        except (Interrupted, TaskError):
-            self._save()
+        except (Interrupted, TaskError) as stop:
+            if hosts.count() == 1 or isinstance(stop, Interrupted):  # Else the others do not know.
+                self._save()
             raise
         finally:
             self._confirm_lock()
@@ -107,33 +112,45 @@ class Loop:
         warming_up = max(0, int(runtime.controls.warmup) - first)
         count = min(count, warming_up or count)
 
+        self._agreed.check()
         began = time.monotonic()
-        self.state, rows = runtime.advance(program, self.state, first, count, self.interrupts.check)
-        seconds, count = time.monotonic() - began, len(rows["reward"])
-        require_finite(rows, self.step, size)
+        self.state, rows = runtime.advance(program, self.state, first, count, self._agreed.check)
+        seconds, count = time.monotonic() - began, rows["reward"].shape[-1]
+        self.standings.add(rows, self.step, size, not warming_up, seconds)
+        self._note_divergences()
         self.step += count * size
-        self.tally.add(rows, not warming_up, seconds)
         # The speed of the warm-up says nothing about the speed of learning.
         fitting = int(np.clip(count * CALL_SECONDS / seconds, 1, MAX_ITERATIONS))
         self._count = 1 if count == warming_up else fitting
 
     def _attend(self, evaluate: Compiled) -> None:
-        config = self.plan.config
+        config, size = self.plan.config, self.plan.runtime.steps_per_iteration
         self._confirm_lock()
         self.writer.raise_if_failed()
+        overdue = self._agree()
         evaluating = self.step >= config.total_steps or self._due(config.eval.every_steps)
         evaluating &= self.step not in self.returns
-        if self.tally.iterations and (evaluating or self._due(config.log.every_steps)):
-            self._log(self.tally.line(self.plan.runtime.steps_per_iteration))
-            self.tally = Tally()
+        if evaluating or self._due(config.log.every_steps):
+            self._log(self.standings.training_lines(size))
         among_best = evaluating and self._evaluate(evaluate)
-        overdue = 0 < config.checkpoint.every_seconds <= time.monotonic() - self._saved_at
         if among_best or overdue or self._due(config.checkpoint.every_steps):
             self._save()
         if steps := self.step - self._origin[0]:
             latest = next(reversed(self.returns.values()), None)
             rate = steps / (time.monotonic() - self._origin[1])
             self.console.progress(self.step, config.total_steps, rate, latest, evaluating)
+
+    def _agree(self) -> bool:
+        """Settles all that depends on a process's clock or signals. Tells if a save is overdue."""
+        every = self.plan.config.checkpoint.every_seconds
+        own = (
+            self._count,
+            self.interrupts.received,
+            0 < every <= time.monotonic() - self._saved_at,
+        )
+        self._count, signal, overdue = hosts.stacked(np.array(own, np.int32)).max(0).tolist()
+        self._agreed.received = self._agreed.received or signal
+        return bool(overdue)
 
     def _due(self, every: int) -> bool:
         """Whether the latest iteration reached a multiple of `every`."""
@@ -142,45 +159,45 @@ class Loop:
 
     def _evaluate(self, program: Compiled) -> bool:
         """Logs an evaluation, and tells whether it earns a place among the best checkpoints."""
-        evaluator, seed = self.plan.evaluator, self.plan.config.seed
-        play = functools.partial(evaluator.run, program, self.state.params, seed)
-        scores = self.interrupts.wait(in_background(play))
-        returns, rate = scores.returns, scores.success_rate
-        mean = float(returns.mean(dtype=np.float64))
-        if not math.isfinite(mean):
-            raise RunError(f"eval/return is {mean} at step {self.step}.")
-        self._log(
-            {
-                "eval/return": mean,
-                "eval/return_min": float(returns.min()),
-                "eval/return_max": float(returns.max()),
-                "eval/episodes": len(returns),
-                "eval/length": float(scores.lengths.mean()),
-                "eval/unfinished": int(scores.unfinished.sum()),
-                **({} if rate is None else {"eval/success_rate": rate}),
-                **({"eval/search": evaluator.mode.search} if evaluator.player.searches else {}),
-            }
-        )
-        among_best = self.writer.would_keep(mean, self.returns)
-        self.returns[self.step] = mean
+        evaluator = self.plan.evaluator
+        play = functools.partial(evaluator.run, program, self.state.params, self.plan.seeds)
+        scores = self._agreed.wait(in_background(play))
+        search = {"eval/search": evaluator.mode.search} if evaluator.player.searches else {}
+        lines = {i: x | search for i, x in self.standings.evaluation_lines(scores, self.step)}
+        self._note_divergences()
+        self._log(lines)
+        returns = [line["eval/return"] for line in lines.values()]
+        among_best = self.writer.would_keep(statistics.fmean(returns), self.returns)
+        self.returns[self.step], self._worst[self.step] = statistics.fmean(returns), min(returns)
         return among_best
 
-    def _log(self, values: Line) -> None:
-        line = {"step": self.step, "seed": self.plan.config.seed, "wall_s": self.wall_s, **values}
-        self.metrics.append(line)
-        for sink in self.sinks:
+    def _note_divergences(self) -> None:
+        """The run goes on for as long as any member does."""
+        diverged = self.standings.diverged
+        if not self.standings.living:
+            raise self.plan.divergence(diverged)
+        for index in sorted(diverged.keys() - self._warned):
+            self.console.warn(f"{self.plan.about(index, diverged[index])} The others go on.")
+        self._warned = set(diverged)
+
+    def _log(self, by_member: dict[int, Line]) -> None:
+        lines, members = [], self.plan.members
+        for index, values in by_member.items():
+            who = {"seed": members[index].seed} | ({"member": index} if members[1:] else {})
+            lines.append({"step": self.step, **who, "wall_s": self.wall_s, **values})
+        self.metrics.append(lines)
+        for sink, line in itertools.product(self.sinks, lines):
             sink.write(line)
 
     def _save(self) -> None:
         if self.step == self.saved_step:
             return
         began, config, runtime = time.monotonic(), self.plan.config, self.plan.runtime
-        for path, leaf in layout.by_path({"params": self.state.params}).items():
-            if not np.isfinite(leaf).all():
-                raise RunError(f"{path} is not finite at step {self.step}.")
+        self.standings.check(self.state.params, self.step)
+        self._note_divergences()
         progress = {
             "wall_s": self.wall_s,
-            "tally": dataclasses.asdict(self.tally),
+            **self.standings.to_json(),
             "learning_from": int(runtime.controls.warmup),
             "has_replay": config.checkpoint.replay,
             # With these a checkpoint can be evaluated even away from its run.
@@ -188,7 +205,8 @@ class Loop:
             "spec": self.plan.task.spec.to_json(),
             "config": config.as_saved(),
         }
-        state = self.state if config.checkpoint.replay else self.state._replace(buffer_state=None)
+        state = runtime.whole(self.state)
+        state = state if config.checkpoint.replay else state._replace(buffer_state=None)
         self._confirm_lock()
         self.metrics.flush()
         self.writer.save(self.step, state, progress, self.returns)

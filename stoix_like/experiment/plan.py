@@ -1,32 +1,39 @@
 """All that is decided, and can be refused, before a run compiles or writes anything."""
 
+import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from stoix_like.config import catalogue, resolve
+from stoix_like.config import catalogue, population, resolve
 from stoix_like.config.catalogue import Task
+from stoix_like.config.population import Member
 from stoix_like.config.presets import Layer
 from stoix_like.config.schema import RunConfig
 from stoix_like.core import spaces
 from stoix_like.core.environment import HostTask
-from stoix_like.core.errors import UsageError
+from stoix_like.core.errors import Diverged, UsageError
 from stoix_like.core.records import Tree
 from stoix_like.core.settings import walk
+from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, System
 from stoix_like.experiment import sinks
-from stoix_like.runtime import choice
+from stoix_like.runtime import choice, cluster, hosts
 from stoix_like.runtime.base import Runtime
 from stoix_like.runtime.evaluator import Evaluator
-from stoix_like.runtime.placement import make_mesh
+from stoix_like.runtime.members import ALONE, Members
+from stoix_like.runtime.placement import make_mesh, skip_absent_tpu
 from stoix_like.storage.run_directory import RunDirectory
 
 if TYPE_CHECKING:  # Orbax is imported only once the settings have been found valid.
     from stoix_like.policies.saved import SavedPolicy
+
+
+MAX_NAMED = 8  # Members, in a message.
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,37 @@ class Plan:
     def devices(self) -> list[Any]:
         return list(self.runtime.mesh.devices.flat)
 
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        return population.members_of(self.config)
+
+    @property
+    def seeds(self) -> Tree:
+        """As the runtime and the evaluator take them."""
+        return [x.seed for x in self.members] if self.members[1:] else self.members[0].seed
+
+    @property
+    def one_by_one(self) -> bool:
+        """Whether there are several members, which cannot share a program."""
+        return len(self.members) > 1 and not self.runtime.members.shape
+
     @property
     def title(self) -> str:
-        system, config = self.runtime.system, self.config
-        return f"{type(system).__name__} on {config.env.name}, seed {config.seed}"
+        seeds = population.seeds_of(self.config)
+        who = f"{len(seeds):,} seeds" if seeds[1:] else f"seed {seeds[0]}"
+        if (points := len(self.members) // len(seeds)) > 1:
+            who = f"{points:,} settings x {who}"
+        return f"{type(self.runtime.system).__name__} on {self.config.env.name}, {who}"
+
+    def about(self, member: int, text: object) -> str:
+        return f"member {member} ({self.members[member]}): {text}"
+
+    def divergence(self, causes: Mapping[int, object]) -> Diverged:
+        if len(self.members) == 1:
+            return Diverged(str(causes[0]))
+        named = [self.about(*pair) for pair in sorted(causes.items())[:MAX_NAMED]]
+        heading = f"{len(causes):,} of {len(self.members):,} members diverged; run.json lists them."
+        return Diverged("\n".join([heading, *named]))
 
     @property
     def evaluated(self) -> str:
@@ -70,9 +104,10 @@ class Plan:
         actions = "greedy" if config.eval.greedy else "sampled"
         torso = network.module or " x ".join(map(str, network.torso))
         torso += f" and {network.memory.upper()} {network.memory_size}" if network.memory else ""
+        processes = f" in {hosts.count()} processes" if hosts.count() > 1 else ""
         return {
             "task": "; ".join(task),
-            "devices": f"{len(self.devices)} x {self.devices[0].device_kind}",
+            "devices": f"{len(self.devices)} x {self.devices[0].device_kind}{processes}",
             **self.runtime.overview(),
             "sizes": ", ".join(f"{key.rpartition('.')[2]} {size:,}" for key, size in sizes),
             "network": f"{'shared torso' if network.shared else 'two torsos'} {torso};"
@@ -96,16 +131,20 @@ def configure(
     inherited: Layer | None = None,
 ) -> Configured:
     """The resolved settings, fitted to the devices. No suite is imported for this."""
-    run_dir = resolve.parse_run(system, {"run_dir": typed.get("run_dir")}).run_dir
-    saved = RunDirectory.at(run_dir).read_config() if run_dir else None
+    where = resolve.parse_run(system, {k: typed[k] for k in ("run_dir", "cluster") if k in typed})
+    if devices is None:
+        skip_absent_tpu()
+        cluster.join(where.cluster)
+    saved = RunDirectory.at(where.run_dir).read_config() if where.run_dir else None
     config = resolve.resolve(system, typed, saved, inherited)
     learning, acting = choice.divide(devices or jax.devices(), config.actors)
     count = len(learning) if saved is None else resolve.fitting_devices(config, len(learning))
     config, notices = resolve.fit_sizes(config, count, typed, saved or {})
     if count < len(learning):
-        notices.append(
-            f"This run's sizes do not divide over {len(learning)} devices, so it uses {count}."
-        )
+        misfit = f"sizes do not divide over {len(learning)} devices"
+        if hosts.count() > 1:
+            raise UsageError(f"this run's {misfit}. Resume it on {count}.")
+        notices.append(f"This run's {misfit}, so it uses {count}.")
     return Configured(config, learning[:count], acting, notices)
 
 
@@ -125,22 +164,28 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
         config = (chosen := configure(system, typed, devices, inherited)).config
     config = resolve.replaced(config, "env.name", task.spec.id)
     mesh = make_mesh(chosen.learning_devices)
-    instance = system(config.system, config.network, task.spec, config.num_envs)
+    first, *others = everyone = population.members_of(config)
+    instance = system(
+        population.alone(config, first).system, config.network, task.spec, config.num_envs
+    )
+    varied = {name: [x.floats[name] for x in everyone] for name in first.floats}
+    members = Members((len(everyone),), varied) if others and isinstance(task, Simulator) else ALONE
     schedule = config.anneal_steps or config.total_steps
     mode = Mode(greedy=config.eval.greedy, search=config.eval.search)
-    runtime = choice.runtime(instance, task, mesh, schedule, config.actors, chosen.acting_devices)
-    evaluator = choice.evaluator(
-        instance, task, mesh, config.eval.episodes, mode, config.eval.max_steps, config.actors
-    )
+    parts, actors, asked = (instance, task, mesh), config.actors, config.eval
+    runtime = choice.runtime(*parts, schedule, actors, chosen.acting_devices, members)
+    evaluator = choice.evaluator(*parts, asked.episodes, mode, asked.max_steps, actors, members)
     notices = list(chosen.notices)
     if source:
-        notices += [*source.notes, transfer.check(source, config, runtime.abstract_state.params)]
+        shapes = members.one(runtime.abstract_state.params)
+        notices += [*source.notes, transfer.check(source, config, shapes)]
     if config.system.anneal and (config.anneal_steps or math.inf) < config.total_steps:
         notices.append(f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after.")
     if not config.checkpoint.replay and runtime.abstract_state.buffer_state is not None:
         notices.append("Warning: checkpoints leave out the replay, so a resume will not be exact.")
     plan = Plan(config, task, runtime, evaluator, source, notices)
-    _require_room(plan)
+    if not config.compile_for:
+        _require_room(plan)
     return plan
 
 
@@ -170,12 +215,13 @@ def _source(config: RunConfig, task: Task, typed: Layer) -> "SavedPolicy | None"
 
 def _require_room(plan: Plan) -> None:
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    room = sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in plan.devices)
-    needed, room = _bytes(plan.runtime.abstract_state), room or host
+    devices = plan.runtime.mesh.local_devices
+    room = sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices)
+    needed, room = _bytes(plan.runtime.abstract_state), (room or host) * hosts.count()
     if needed > room:
         raise UsageError(
             f"the learner state needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
-            " Lower system.buffer_size, num_envs or the network's widths."
+            " Lower system.buffer_size, num_envs, num_seeds or the network's widths."
         )
 
 

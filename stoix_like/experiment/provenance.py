@@ -33,6 +33,7 @@ def describe(command: Sequence[str], task: Task, devices: Sequence[Any]) -> dict
         "git": {"commit": commit, "dirty": bool(changes) if commit else None},
         "versions": versions,
         "devices": [device.device_kind for device in devices],
+        "processes": len({device.process_index for device in devices}),
         "env": {
             "id": spec.id,
             "version": versions.get("stoix-like" if spec.suite == "probe" else spec.suite),

@@ -9,7 +9,8 @@ from etils.epath import Path
 from stoix_like.core.errors import RunError
 from stoix_like.core.records import LearnerState
 from stoix_like.experiment.plan import Plan
-from stoix_like.experiment.tally import Tally
+from stoix_like.experiment.standings import Standings
+from stoix_like.runtime import hosts
 from stoix_like.storage import checkpoints, metrics
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
@@ -17,20 +18,20 @@ from stoix_like.storage.run_directory import RunDirectory
 
 @dataclass
 class Start:
+    standings: Standings
     step: int = 0
     state: LearnerState | None = None
     lacks_replay: bool = False
     learning_from: int = 0  # The first iteration that learns, if the replay is being refilled.
     wall_s: float = 0.0
-    tally: Tally = field(default_factory=Tally)
     lines: list[Line] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
 def find_start(plan: Plan, directory: RunDirectory) -> Start:
-    """Damaged checkpoints are set aside, but only once an older one has been read."""
+    """Collective. Damaged checkpoints are set aside, but only once an older one has been read."""
     if not checkpoints.saved_steps(directory.checkpoints):
-        return Start()
+        return Start(Standings.fresh(len(plan.members)))
     lines = metrics.read_lines(directory.metrics)
     try:
         start, faults = checkpoints.newest_whole(directory.checkpoints, lambda x: _read(plan, x))
@@ -38,19 +39,20 @@ def find_start(plan: Plan, directory: RunDirectory) -> Start:
         advice = "Nothing was changed. To start again from step 0, move that folder away."
         raise RunError(f"{error}\n{advice}") from error
     for step, fault in faults.items():
-        place = checkpoints.set_aside(directory.checkpoints / str(step))
+        damaged = directory.checkpoints / str(step)
+        place = hosts.from_leader(lambda x=damaged: str(checkpoints.set_aside(x)))  # type: ignore[misc]
         start.warnings.append(f"{fault}. It is kept as {place}, and step {start.step} is used.")
     # The lines after the checkpoint are about to be written again.
     start.lines = [line for line in lines if line["step"] <= start.step]
     if any(line["step"] == start.step and "train/return" in line for line in start.lines):
-        start.tally = Tally()
+        start.standings.tallies = Standings.fresh(len(plan.members)).tallies
     return start
 
 
 def _read(plan: Plan, checkpoint: Path) -> Start:
     progress: dict[str, Any] = checkpoints.read_progress(checkpoint)
     runtime, template = plan.runtime, plan.runtime.abstract_state
-    start = Start(progress["step"], wall_s=progress["wall_s"], tally=Tally(**progress["tally"]))
+    start = Start(Standings.from_json(progress), progress["step"], wall_s=progress["wall_s"])
     start.learning_from = progress["learning_from"]
     start.lacks_replay = template.buffer_state is not None and not progress["has_replay"]
     if start.lacks_replay:

@@ -71,4 +71,5 @@ class WeightsAndBiases:
 
 
 def _scalars(line: Line) -> dict[str, float]:
-    return {name: value for name, value in line.items() if "/" in name and value is not None}
+    whose = f"/member_{line['member']}" if "member" in line else ""
+    return {name + whose: x for name, x in line.items() if "/" in name and x is not None}

@@ -4,37 +4,25 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stoix_like.core.errors import RunError
-from stoix_like.runtime.base import Rows
 from stoix_like.runtime.report import ROLLOUT_COLUMNS
 from stoix_like.storage.metrics import Line
 
 
-def require_finite(rows: Rows, first_step: int, steps_per_row: int) -> None:
-    """Names the earliest quantity that is NaN or infinite. Causes are listed before effects."""
-    bad = np.argwhere(~np.isfinite(np.stack(list(rows.values()), -1)))
-    if len(bad):
-        row, name = bad[0][0], list(rows)[bad[0][1]]
-        raise RunError(
-            f"{name} is {rows[name][row]} at step {first_step + (row + 1) * steps_per_row}."
-        )
-
-
 @dataclass
 class Tally:
-    """Sums over the iterations since the last training line. It is saved with each checkpoint."""
+    """Sums over the iterations since the last training line."""
 
     sums: dict[str, float] = field(default_factory=dict)
     iterations: int = 0
     learning_iterations: int = 0
     seconds: float = 0.0
 
-    def add(self, rows: Rows, learning: bool, seconds: float) -> None:
-        for name, values in rows.items():
-            # Strictly in order, so that the sum does not depend on how the rows were grouped.
-            self.sums[name] = float(np.cumsum([self.sums.get(name, 0.0), *values.tolist()])[-1])
-        self.iterations += len(values)
-        self.learning_iterations += len(values) if learning else 0
+    def add(self, names: list[str], rows: np.ndarray, learning: bool, seconds: float) -> None:
+        # Strictly in order, so that the sums do not depend on how the rows were grouped.
+        sums = np.vstack([[self.sums.get(name, 0.0) for name in names], rows]).cumsum(0)[-1]
+        self.sums = dict(zip(names, sums.tolist(), strict=True))
+        self.iterations += len(rows)
+        self.learning_iterations += len(rows) if learning else 0
         self.seconds += seconds
 
     def line(self, steps_per_iteration: int) -> Line:

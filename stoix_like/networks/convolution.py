@@ -12,8 +12,8 @@ import jax
 from jax import Array
 
 
-def convolution(channels: int, size: int, stride: int, use_bias: bool = True) -> nn.Conv:
-    options: Any = {"use_bias": use_bias, "conv_general_dilated": same_convolution}
+def convolution(channels: int, size: int, stride: int, **options: Any) -> nn.Conv:
+    options["conv_general_dilated"] = same_convolution
     return nn.Conv(channels, (size, size), stride, **options)
 
 

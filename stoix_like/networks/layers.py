@@ -1,6 +1,7 @@
 """The MLP and the heads. The last dense layer of a head is always its `Dense_0`."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -18,14 +19,19 @@ def _output(features: int) -> nn.Dense:
     return nn.Dense(features, kernel_init=nn.initializers.zeros)
 
 
+def _hidden(features: int, config: NetworkConfig, **options: Any) -> nn.Dense:
+    return nn.Dense(features, kernel_init=_HIDDEN_INIT, dtype=config.compute_dtype, **options)
+
+
 def _activate(x: Array, config: NetworkConfig) -> Array:
-    return getattr(nn, config.activation)(nn.LayerNorm()(x) if config.layer_norm else x)
+    x = nn.LayerNorm(dtype=config.compute_dtype)(x) if config.layer_norm else x
+    return getattr(nn, config.activation)(x)
 
 
 def dense_layers(x: Array, widths: tuple[int, ...], config: NetworkConfig) -> Array:
     """Adds its layers to the module that calls it."""
     for width in widths:
-        x = _activate(nn.Dense(width, kernel_init=_HIDDEN_INIT)(x), config)
+        x = _activate(_hidden(width, config)(x), config)
     return x
 
 
@@ -113,7 +119,7 @@ class VectorQHead(nn.Module):
     @nn.compact
     def __call__(self, features: Array, action: Array) -> Array:
         first, *rest = self.config.critic_head
-        by_state = nn.Dense(first, kernel_init=_HIDDEN_INIT, name="state")(features)
-        by_action = nn.Dense(first, False, kernel_init=_HIDDEN_INIT, name="action")(action)
+        by_state = _hidden(first, self.config, name="state")(features)
+        by_action = _hidden(first, self.config, use_bias=False, name="action")(action)
         hidden = _activate(by_state + by_action, self.config)
         return _output(self.outputs)(MLP(self.config, tuple(rest), name="hidden")(hidden))

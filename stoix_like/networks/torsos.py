@@ -59,7 +59,8 @@ class Convolutions(nn.Module):
         for channels in self.config.channels:
             side = min(x.shape[1:3])
             size, stride = (8, 4) if side >= LARGE_SIDE else (3, 2 if side > SMALL_SIDE else 1)
-            x = getattr(nn, self.config.activation)(convolution(channels, size, stride)(x))
+            x = convolution(channels, size, stride, dtype=self.config.compute_dtype)(x)
+            x = getattr(nn, self.config.activation)(x)
         return x
 
 

@@ -1,5 +1,7 @@
 """A policy as an ONNX model: raw observations in, greedy actions in the task's units out."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,8 @@ from stoix_like.policies.saved import BareParams, BarePlayer
 
 
 def build(player: BarePlayer, params: BareParams) -> bytes:
+    in_float32 = dataclasses.replace(player.network.config, compute_dtype="float32")
+    player = BarePlayer(in_float32, player.spec)  # Few ONNX runtimes compute in bfloat16.
     spec, role = player.spec, player.network.roles[0]
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = {

@@ -13,6 +13,7 @@ from stoix_like.core.errors import UsageError
 from stoix_like.policies import exports, reference, runs, stoix
 from stoix_like.policies.request import Request
 from stoix_like.policies.saved import SavedPolicy
+from stoix_like.runtime import placement
 from stoix_like.storage import files, inspection
 from stoix_like.storage.run_directory import RunDirectory
 
@@ -31,8 +32,10 @@ def open_policy(
     text: str | os.PathLike, request: Request, make_task: MakeTask | None = None
 ) -> SavedPolicy:
     """A task is made only for other people's checkpoints, which do not record their spaces."""
+    placement.skip_absent_tpu()
     path, make_task = existing(text), make_task or task_maker(request, text)
     if (path / exports.DESCRIPTION).exists():
+        request.choose_member(path, 1)
         return exports.read(path, request)
     if (path / "run.json").exists():
         return runs.read_run(RunDirectory(path), request)
@@ -42,6 +45,7 @@ def open_policy(
             return runs.read_checkpoint(checkpoint, request)
     if files.absolute(path).name == "checkpoints" and (parent / "run.json").exists():
         return runs.read_run(RunDirectory(parent), request)
+    request.choose_member(path, 1)
     if root := stoix.root_of(path):
         return stoix.read(root, path, request, make_task)
     if inspection.find_trees(path):

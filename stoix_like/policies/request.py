@@ -15,6 +15,7 @@ from stoix_like.core.system import System, SystemConfig
 @dataclass(frozen=True)
 class Request:
     checkpoint: str | None = setting(None, "`last` (the default), `best` or a step.")
+    member: int | None = setting(None, "Of a population, counted from 0. Default: 0.", least=0)
     ema: bool = setting(True, "Use the moving average of the weights, where the run kept one.")
     allow: tuple[str, ...] = setting((), "Modules of yours that the policy may have imported.")
     env: EnvConfig = EnvConfig()
@@ -35,6 +36,12 @@ class Request:
             known = ", ".join(by_name)
             raise UsageError(f"{path} has no checkpoint={self.checkpoint}. It has: {known}.")
         return by_name[choice]
+
+    def choose_member(self, path: Path, count: int) -> int:
+        if (self.member or 0) >= count:
+            has = f"members 0 to {count - 1}" if count > 1 else "one agent"
+            raise UsageError(f"{path} has {has}, so member={self.member} cannot apply.")
+        return self.member or 0
 
     def refuse_choice(self, path: Path, step: int | None) -> None:
         if self.checkpoint and self.checkpoint.lower() not in ("last", str(step)):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from etils.epath import Path
 
-from stoix_like.config import catalogue, resolve
+from stoix_like.config import catalogue, population, resolve
 from stoix_like.config.schema import RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.environment import EnvSpec
@@ -34,6 +34,8 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
+    if directory.member(0).path.exists():
+        return _read_member(directory, request)
     settings, steps = directory.read_config(), checkpoints.saved_steps(directory.checkpoints)
     lines = metrics.read_lines(directory.metrics) if request.checkpoint else []
     if step := request.choose_step(directory.path, steps, checkpoints.best_step(steps, lines)):
@@ -42,7 +44,20 @@ def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
         directory.checkpoints, lambda checkpoint: _read(checkpoint, settings, request)
     )
     notes = (f"{fault}. Step {saved.step} is used instead." for fault in faults.values())
-    return dataclasses.replace(saved, notes=tuple(notes))
+    return dataclasses.replace(saved, notes=(*notes, *saved.notes))
+
+
+def _read_member(directory: RunDirectory, request: Request) -> SavedPolicy:
+    """Of a population that trained one after another."""
+    count = len(population.members_in(directory.read_config() or {}))
+    own = directory.member(request.choose_member(directory.path, count))
+    saved = read_run(own, dataclasses.replace(request, member=None))
+    return dataclasses.replace(saved, notes=(*saved.notes, *_default_member(request, count)))
+
+
+def _default_member(request: Request, count: int) -> tuple[str, ...]:
+    note = f"This is member 0 of {count:,}. Choose another with member=."
+    return (note,) if request.member is None and count > 1 else ()
 
 
 def read_checkpoint(path: Path, request: Request) -> SavedPolicy:
@@ -84,11 +99,23 @@ def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -
     kind = catalogue.find_system(name)
     config = resolve.parse_run(kind, settings, {"system": request.search_settings(kind)})
     user_code.require_allowed([config.network.module], request.allow, checkpoint)
+    members = population.members_of(config)
+    index = request.choose_member(checkpoint, len(members))
+    for x in (x for x in progress["diverged"] if x["member"] == index):
+        raise UsageError(
+            f"member {index} of {checkpoint} diverged: {x['cause']} at step {x['step']}."
+            " Choose another member, or an earlier checkpoint."
+        )
+    own = {k: x for k, x in members[index].floats.items() if k not in request.search_settings(kind)}
+    config = population.alone(config, members[index]._replace(floats=own))
     system = kind(config.system, config.network, spec, config.num_envs)
     shapes = jax.eval_shape(system.init, np.zeros(2, np.uint32)).params
     if isinstance(shapes, Params) and not request.ema:
         shapes = shapes._replace(ema_ac_params=None)
+    lead = (len(members),) if members[1:] else ()
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype), shapes)
     params = checkpoints.restore(checkpoint, {"params": shapes})["params"]
+    params = jax.tree.map(lambda x: np.array(x[index]), params) if lead else params
     return SavedPolicy(
         system,
         params,
@@ -99,4 +126,5 @@ def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -
         averaged=isinstance(params, Params) and params.ema_ac_params is not None,
         seed=config.seed,
         evaluation=config.eval,
+        notes=_default_member(request, len(members)),
     )

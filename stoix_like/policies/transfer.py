@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import numpy as np
 
 from stoix_like.config.schema import RunConfig
 from stoix_like.core.errors import UsageError
@@ -46,10 +47,13 @@ def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
     return f"The {taken} of {config.init_from}{step} will be the start."
 
 
-def adopted(source: SavedPolicy, config: RunConfig, fresh: Params) -> Params:
-    """The duals, like the optimisers and the replay, stay as they are at any start."""
+def adopted(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Params) -> Params:
+    """The duals, like the optimisers and the replay, stay as they are at any start.
+
+    `shapes` are a single member's. Every member of a population gets the same weights.
+    """
     network = source.require_network("init_from")
-    critic = _critic_fits(source, config, fresh)
+    critic = _critic_fits(source, config, shapes)
     modules = {
         name: module
         if name.startswith("critic_") and not critic
@@ -64,7 +68,8 @@ def adopted(source: SavedPolicy, config: RunConfig, fresh: Params) -> Params:
     )
 
     def place(new: Any, old: jax.Array) -> jax.Array:
-        return jax.device_put(jax.device_get(new).copy(), old.sharding, may_alias=False)
+        whole = np.broadcast_to(jax.device_get(new), old.shape).copy()
+        return jax.device_put(whole, old.sharding, may_alias=False)
 
     return jax.tree.map(place, params, fresh)
 

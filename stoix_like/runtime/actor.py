@@ -11,6 +11,7 @@ import numpy as np
 
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import EpisodeMetrics, Observation, Rollout, Tree
+from stoix_like.runtime import hosts
 from stoix_like.runtime.host_episodes import HostEpisodes, episode_seed
 from stoix_like.runtime.interrupts import POLL_SECONDS, in_background
 from stoix_like.runtime.pool import CLOSING_SECONDS, Pool
@@ -69,7 +70,7 @@ class Actor:
 
     def publish(self, params: Tree) -> None:
         """Copies on the caller's thread: two that first look at an array's shards corrupt it."""
-        self._inbox.put_nowait(jax.device_put(params, self._device))
+        self._inbox.put_nowait(jax.device_put(hosts.local(params), self._device))
 
     def wait(self, check: Callable[[], None]) -> None:
         """Until `take` has a rollout to give. Raises why there will be none."""

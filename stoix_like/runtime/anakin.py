@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.core.collectives import device_mean, device_share
 from stoix_like.core.records import Agent, Key, LearnerState, Rollout, TimeStep, Tree
@@ -20,32 +20,42 @@ from stoix_like.core.system import Mode, System
 from stoix_like.runtime import episodes, placement
 from stoix_like.runtime.base import MAX_ITERATIONS, Controls, Rows, Runtime
 from stoix_like.runtime.episodes import EpisodeState
+from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.placement import SHARED
 from stoix_like.runtime.report import Report
 
+_BY_MEMBER = Controls(floats=0, warmup=None, schedule=None)  # type: ignore[arg-type]
+
 
 class Anakin(Runtime):
-    def __init__(self, system: System, simulator: Simulator, mesh: Mesh, anneal_steps: int) -> None:
-        super().__init__(system, mesh, anneal_steps)
+    def __init__(
+        self,
+        system: System,
+        simulator: Simulator,
+        mesh: Mesh,
+        anneal_steps: int,
+        members: Members = ALONE,
+    ) -> None:
+        super().__init__(system, mesh, anneal_steps, members)
         self.simulator = simulator
-        self._init = jax.jit(self._initial_state)
-        shapes = self._init.eval_shape(np.uint32(0), self.controls)
-        self._specs = placement.partition(shapes)
+        self._init = jax.jit(members.each(self._initial_state, (0, _BY_MEMBER)))
+        shapes = self._init.eval_shape(members.seeds(), self.controls)
+        self._specs = placement.partition(shapes, len(members.shape))
         self.abstract_state = placement.placed(shapes, self._specs, mesh)
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
 
     def lower_init(self) -> Lowered:
         init = jax.jit(self._init, out_shardings=self._shardings)
-        return init.lower(np.uint32(0), self.controls)
+        return init.lower(self.members.seeds(), self.controls)
 
-    def lower_advance(self) -> Lowered:
+    def trace_advance(self) -> Traced:
         inputs, outputs = (self._specs, SHARED, SHARED, SHARED), (self._specs, SHARED)
         advance = placement.on_each_device(self._advance, self.mesh, inputs, outputs)
         program = jax.jit(advance, donate_argnums=0, out_shardings=(self._shardings, None))
-        return program.lower(self.abstract_state, self.controls, np.int32(0), np.int32(0))
+        return program.trace(self.abstract_state, self.controls, np.int32(0), np.int32(0))
 
-    def init(self, program: Compiled, seed: int) -> LearnerState:
-        return program(np.uint32(seed), self.controls)
+    def init(self, program: Compiled, seed: Tree) -> LearnerState:
+        return program(self.members.seeds(seed), self.controls)
 
     def advance(
         self,
@@ -69,14 +79,15 @@ class Anakin(Runtime):
     def _advance(
         self, state: LearnerState, controls: Controls, first: Array, count: Array
     ) -> tuple[LearnerState, Report]:
-        iterate = jax.jit(self._iterate)  # Traced once for both its shapes and the loop.
+        # Traced once for both its shapes and the loop.
+        iterate = jax.jit(self.members.each(self._iterate, (0, _BY_MEMBER, None)))
         row = iterate.eval_shape(state, controls, first)[1]
 
         def body(index: Array, carry: tuple[LearnerState, Array]) -> tuple[LearnerState, Array]:
             state, row = iterate(carry[0], controls, first + index)
             return state, carry[1].at[index].set(row.values)
 
-        rows = jnp.zeros((MAX_ITERATIONS, len(row.names)))
+        rows = jnp.zeros((MAX_ITERATIONS, *row.values.shape))
         state, rows = jax.lax.fori_loop(0, count, body, (state, rows))
         return state, Report(row.names, device_mean(rows))
 
@@ -104,7 +115,7 @@ class Anakin(Runtime):
             return action, extras, system.recall(params, obs, mode)
 
         action, extras, memory = jax.vmap(act)(before.observation, env_state.simulator_state, keys)
-        env_state, after = episodes.step(self.simulator, env_state, action)
+        env_state, after = episodes.step(self.simulator, env_state, action, self.members.anywhere)
         info, next_obs = after.extras
         kept = episodes.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
         carried = after._replace(

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
-from jax.stages import Compiled, Lowered
+from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.core.collectives import AXIS
 from stoix_like.core.records import Agent, Key, LearnerState, Rollout, Tree
 from stoix_like.core.system import System
 from stoix_like.runtime import report
+from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.report import Report
 
 MAX_ITERATIONS = 256  # Per call, so that the report has a fixed size however long the run is.
 
-Rows = dict[str, np.ndarray]  # By name, a value for each iteration.
+Rows = dict[str, np.ndarray]  # By name, [*members, iterations].
 
 
 class Controls(NamedTuple):
@@ -40,11 +41,13 @@ class Runtime(ABC):
 
     abstract_state: LearnerState  # Shapes and shardings. A leaf without a sharding is on the host.
 
-    def __init__(self, system: System, mesh: Mesh, anneal_steps: int) -> None:
-        self.system, self.mesh = system, mesh
+    def __init__(
+        self, system: System, mesh: Mesh, anneal_steps: int, members: Members = ALONE
+    ) -> None:
+        self.system, self.mesh, self.members = system, mesh, members
         self.steps_per_iteration = system.num_envs * system.config.rollout_length
         self.controls = Controls(
-            floats=system.floats,
+            floats=members.floats(system.floats),
             warmup=np.int32(system.warmup_rollouts),
             schedule=np.float32(anneal_steps / self.steps_per_iteration),
         )
@@ -57,14 +60,22 @@ class Runtime(ABC):
     def lower_init(self) -> Lowered: ...
 
     @abstractmethod
-    def lower_advance(self) -> Lowered: ...
+    def trace_advance(self) -> Traced: ...
+
+    def lower_advance(self) -> Lowered:
+        return self.trace_advance().lower()
 
     @abstractmethod
-    def init(self, program: Compiled, seed: int) -> LearnerState: ...
+    def init(self, program: Compiled, seed: Tree) -> LearnerState:
+        """`seed` is a list for a population."""
 
     def with_params(self, state: LearnerState, params: Tree) -> LearnerState:
         """An initial state with other parameters."""
         return state._replace(params=params)
+
+    def whole(self, state: LearnerState) -> LearnerState:
+        """Collective. The state to save, with what the other processes keep on their hosts."""
+        return state
 
     @contextlib.contextmanager
     def running(

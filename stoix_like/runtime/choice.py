@@ -10,29 +10,35 @@ from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import UsageError
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, Player, System
+from stoix_like.runtime import hosts
 from stoix_like.runtime.actors_config import ActorsConfig
 from stoix_like.runtime.anakin import Anakin
 from stoix_like.runtime.base import Runtime
 from stoix_like.runtime.evaluator import Evaluator, SimulatedEvaluator
 from stoix_like.runtime.host_evaluator import HostEvaluator
+from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.sebulba import Sebulba
 
 DEFAULT_MAX_STEPS = 10_000  # Of an evaluation's episode, in a task that has no time limit.
 
 
 def divide(devices: Sequence[Any], actors: ActorsConfig) -> tuple[list[Any], list[Any]]:
-    """The learner's devices, and the actors'."""
+    """The learner's devices, and this process's actors'. Each process divides its own alike."""
     if actors.on_cpu:
         if actors.devices:
             raise UsageError("actors.on_cpu=true and actors.devices cannot both apply.")
-        return list(devices), jax.devices("cpu")[:1]
-    learning = [device for number, device in enumerate(devices) if number not in actors.devices]
-    if not learning or max(actors.devices, default=0) >= len(devices):
+        return list(devices), jax.local_devices(backend="cpu")[:1]
+    by_process: dict[int, list[Any]] = {}
+    for device in devices:
+        by_process.setdefault(device.process_index, []).append(device)
+    own = by_process[hosts.index()]
+    learning = [x for x in devices if by_process[x.process_index].index(x) not in actors.devices]
+    if not learning or max(actors.devices, default=0) >= len(own):
         raise UsageError(
-            f"actors.devices={list(actors.devices)} must be among the {len(devices)} devices,"
+            f"actors.devices={list(actors.devices)} must be among the {len(own)} devices,"
             " counted from 0, and leave one for the learner."
         )
-    return learning, [devices[number] for number in actors.devices] or learning[:1]
+    return learning, [own[number] for number in actors.devices] or own[:1]
 
 
 def runtime(
@@ -42,6 +48,7 @@ def runtime(
     anneal_steps: int,
     actors: ActorsConfig,
     acting_devices: Sequence[Any],
+    members: Members = ALONE,
 ) -> Runtime:
     if isinstance(task, HostTask):
         return Sebulba(system, task, mesh, anneal_steps, actors, acting_devices)
@@ -49,7 +56,7 @@ def runtime(
         raise UsageError(
             f"actors.* cannot apply: {task.spec.id} runs inside the learner's program."
         )
-    return Anakin(system, task, mesh, anneal_steps)
+    return Anakin(system, task, mesh, anneal_steps, members)
 
 
 def evaluator(
@@ -60,8 +67,9 @@ def evaluator(
     mode: Mode,
     max_steps: int | None,
     actors: ActorsConfig,
+    members: Members = ALONE,
 ) -> Evaluator:
     cap = max_steps or task.spec.time_limit or DEFAULT_MAX_STEPS
     if isinstance(task, HostTask):
         return HostEvaluator(player, mesh, episodes, mode, cap, task, actors)
-    return SimulatedEvaluator(player, mesh, episodes, mode, cap, task)
+    return SimulatedEvaluator(player, mesh, episodes, mode, cap, task, members)

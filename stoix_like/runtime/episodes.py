@@ -1,5 +1,6 @@
 """A batch of environments that start new episodes by themselves and keep their scores."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -42,7 +43,10 @@ def start(simulator: Simulator, key: Key, num_envs: int) -> tuple[EpisodeState, 
 
 
 def step(
-    simulator: Simulator, episodes: EpisodeState, action: Array
+    simulator: Simulator,
+    episodes: EpisodeState,
+    action: Array,
+    anywhere: Callable[[Array], Array] = jnp.any,
 ) -> tuple[EpisodeState, TimeStep]:
     step_keys, noise = _split_each(episodes.env_state["key"])
     state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
@@ -55,7 +59,7 @@ def step(
 
     # Every start is new, but most steps end no episode and skip the cost of a reset.
     carry = (state, timestep.observation, episodes.key)
-    state, obs, reset_keys = jax.lax.cond(ended.any(), restart_ended, lambda same: same, carry)
+    state, obs, reset_keys = jax.lax.cond(anywhere(ended), restart_ended, lambda same: same, carry)
 
     score = episodes.running_count_episode_return + timestep.reward
     length = episodes.running_count_episode_length + 1

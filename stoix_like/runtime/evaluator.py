@@ -13,17 +13,21 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
+from stoix_like.core.collectives import AXIS
 from stoix_like.core.environment import Camera
 from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.simulator import Simulator, World
 from stoix_like.core.system import Mode, Player
 from stoix_like.runtime import placement
-from stoix_like.runtime.placement import SHARED, SPLIT
+from stoix_like.runtime.members import ALONE, Members
+from stoix_like.runtime.placement import SHARED
 
 STREAM = 0xE7A1  # Sets evaluation's keys apart from those that training draws from the same seed.
 
 
 class Scores(NamedTuple):
+    """A population's have an axis of members first."""
+
     returns: Tree  # [episodes]
     lengths: Tree  # [episodes]
     unfinished: Tree  # [episodes] bool: stopped by the cap on steps, not by the task
@@ -61,7 +65,8 @@ class Evaluator(ABC):
     def lower(self, abstract_params: Tree) -> Lowered: ...
 
     @abstractmethod
-    def run(self, program: Compiled, params: Tree, seed: int) -> Scores: ...
+    def run(self, program: Compiled, params: Tree, seed: Tree) -> Scores:
+        """Collective. `seed` is a list for a population."""
 
     @abstractmethod
     def watch(
@@ -85,15 +90,16 @@ class SimulatedEvaluator(Evaluator):
     """Plays all episodes side by side, over the devices."""
 
     simulator: Simulator
+    members: Members = ALONE
 
     def lower(self, abstract_params: Tree) -> Lowered:
-        inputs = (SHARED, SHARED, SHARED, SHARED, SPLIT)
-        play_all = placement.on_each_device(self._play_all, self.mesh, inputs, SPLIT)
+        play_all = self.members.each(self._play_all, (0, 0, 0, None))
+        play_all = placement.on_each_device(play_all, self.mesh, SHARED, SHARED)
         return jax.jit(play_all).lower(abstract_params, *self._arguments(0))
 
-    def run(self, program: Compiled, params: Tree, seed: int) -> Scores:
+    def run(self, program: Compiled, params: Tree, seed: Tree) -> Scores:
         scores = program(params, *self._arguments(seed))
-        return jax.tree.map(lambda x: np.asarray(x)[: self.episodes], scores)
+        return jax.tree.map(lambda x: np.asarray(x)[..., : self.episodes], scores)
 
     def watch(
         self, program: Compiled, params: Tree, seed: int
@@ -109,20 +115,21 @@ class SimulatedEvaluator(Evaluator):
 
         return getattr(self.simulator.env, "camera", lambda: None)(), scenes()
 
-    def _arguments(self, seed: int) -> tuple[Tree, ...]:
-        padded = math.ceil(self.episodes / self.mesh.size) * self.mesh.size
-        numbers = np.arange(padded, dtype=np.uint32)
-        return self.player.floats, np.uint32(seed), np.int32(self.cap), numbers
+    def _arguments(self, seed: Tree) -> tuple[Tree, ...]:
+        return self.members.floats(self.player.floats), self.members.seeds(seed), np.int32(self.cap)
 
     def _play_all(
-        self, params: Tree, floats: Mapping[str, Array], seed: Array, cap: Array, numbers: Array
+        self, params: Tree, floats: Mapping[str, Array], seed: Array, cap: Array
     ) -> Scores:
         def any_left(plays: _Play) -> Array:
-            return (plays.scores.unfinished & (plays.scores.lengths < cap)).any()
+            return self.members.anywhere(plays.scores.unfinished & (plays.scores.lengths < cap))
 
+        count = math.ceil(self.episodes / self.mesh.size)
+        numbers = (jax.lax.axis_index(AXIS) * count + jnp.arange(count)).astype(jnp.uint32)
         plays = jax.vmap(self._begin, (None, 0))(seed, numbers)
         step = jax.vmap(lambda play: self._step(params, floats, play))
-        return jax.lax.while_loop(any_left, step, plays).scores
+        scores = jax.lax.while_loop(any_left, step, plays).scores
+        return jax.lax.all_gather(scores, AXIS, tiled=True)
 
     def _begin(self, seed: Array, number: Array) -> _Play:
         root = jax.random.fold_in(jax.random.PRNGKey(seed), STREAM)

@@ -13,6 +13,7 @@ from jax.stages import Compiled, Lowered
 
 from stoix_like.core.environment import Camera, HostTask
 from stoix_like.core.records import Observation, Tree
+from stoix_like.runtime import hosts
 from stoix_like.runtime.actors_config import ActorsConfig
 from stoix_like.runtime.evaluator import STREAM, Evaluator, Scene, Scores
 from stoix_like.runtime.host_episodes import HostEpisodes, Stepped, blank_batch, episode_seed
@@ -32,7 +33,7 @@ class HostEvaluator(Evaluator):
     def __post_init__(self) -> None:
         workers = worker_count(self.task, self.actors, min(SLOTS, self.episodes))
         self._pool = Pool(self.task, workers, self.actors.timeout)
-        self._device = jax.sharding.SingleDeviceSharding(self.mesh.devices.flat[0])
+        self._device = jax.sharding.SingleDeviceSharding(self.mesh.local_devices[0])
         self._blank = blank_batch(self.task.spec, jax.eval_shape(self.player.blank_memory), SLOTS)
 
     def lower(self, abstract_params: Tree) -> Lowered:
@@ -42,11 +43,13 @@ class HostEvaluator(Evaluator):
         arguments = (self.player.floats, np.uint32(0), np.zeros(SLOTS, np.uint32), self._blank)
         return jax.jit(self._act).lower(params, *arguments)
 
-    def run(self, program: Compiled, params: Tree, seed: int) -> Scores:
+    def run(self, program: Compiled, params: Tree, seed: Tree) -> Scores:
+        params = hosts.local(params)
         played = in_background(lambda: self._play_all(program, params, seed))
         while not concurrent.futures.wait([played], POLL_SECONDS).done:
             self._pool.note_waiting(POLL_SECONDS)
-        return played.result()
+        # Process 0 has the last word, as a task need not give every process the same episodes.
+        return jax.tree.map(lambda x: x[0], hosts.stacked(played.result()))
 
     def watch(
         self, program: Compiled, params: Tree, seed: int

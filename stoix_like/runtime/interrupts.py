@@ -1,8 +1,10 @@
 """SIGTERM and Ctrl-C: at once where there is nothing to lose, and otherwise at the next pause."""
 
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import FrameType
@@ -22,7 +24,7 @@ class Interrupted(BaseException):
 
 class Interrupts:
     def __init__(self) -> None:
-        self._received: int | None = None
+        self.received = 0  # The number of the latest signal.
         self._deferred = False
 
     @contextlib.contextmanager
@@ -47,19 +49,21 @@ class Interrupts:
             self._deferred = before
 
     def check(self) -> None:
-        if self._received is not None:
-            raise Interrupted(self._received)
+        if self.received:
+            raise Interrupted(self.received)
 
-    def wait(self, future: "Future[T]") -> T:
-        """The result of `future`, unless a signal comes first."""
-        done = threading.Event()
+    def wait(self, future: "Future[T]", seconds: float = math.inf) -> T:
+        """The result of `future`, unless a signal or a `TimeoutError` comes first."""
+        done, deadline = threading.Event(), time.monotonic() + seconds
         future.add_done_callback(lambda _: done.set())
         while not done.wait(POLL_SECONDS):
             self.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError
         return future.result()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        self._received = number
+        self.received = number
         if not self._deferred:
             self.check()
 

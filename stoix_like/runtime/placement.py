@@ -1,5 +1,7 @@
 """Where the learner state lives: on a mesh with one axis, along which environments are split."""
 
+import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,20 +15,30 @@ from stoix_like.core.records import LearnerState, Tree
 SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 
 
+def skip_absent_tpu() -> None:
+    """Where libtpu is installed only to compile with, JAX's search for chips is slow and loud."""
+    has_chips = "TPU_ML_PLATFORM" in os.environ  # JAX sets it on import.
+    libtpu, plugins = map(importlib.util.find_spec, ("libtpu", "jax_plugins"))
+    if libtpu and not (has_chips or plugins or jax.config.values["jax_platforms"]):
+        jax.config.update("jax_platforms", "cpu")
+
+
 def make_mesh(devices: Sequence[Any]) -> Mesh:
-    return Mesh(np.array(devices), (AXIS,))
+    """Each process's devices lie together, so that its environments do."""
+    return Mesh(np.array(sorted(devices, key=lambda x: x.process_index)), (AXIS,))
 
 
 def everywhere(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, SHARED)
 
 
-def partition(state: LearnerState) -> LearnerState:
-    """`SHARED` or `SPLIT` for every leaf."""
+def partition(state: LearnerState, axis: int = 0) -> LearnerState:
+    """For every leaf `SHARED`, or else a split along `axis`, the environments'."""
     by_environment = {"buffer_state", "env_state", "timestep"}
+    split = PartitionSpec(*[None] * axis, AXIS)
 
     def place(path: Tree, leaf: Tree) -> PartitionSpec:
-        return SPLIT if path[0].name in by_environment and leaf.ndim else SHARED
+        return split if path[0].name in by_environment and leaf.ndim > axis else SHARED
 
     return jax.tree.map_with_path(place, state)
 

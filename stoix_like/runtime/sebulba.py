@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, PartitionSpec
-from jax.stages import Compiled, Lowered
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.core.collectives import AXIS, device_mean
 from stoix_like.core.encoding import blank_action
@@ -32,7 +32,7 @@ from stoix_like.core.records import (
     Tree,
 )
 from stoix_like.core.system import Mode, System
-from stoix_like.runtime import placement
+from stoix_like.runtime import hosts, placement
 from stoix_like.runtime.actor import Actor, Assignment, Experience, Position
 from stoix_like.runtime.actors_config import ActorsConfig
 from stoix_like.runtime.base import Controls, Rows, Runtime
@@ -67,12 +67,14 @@ class Sebulba(Runtime):
         acting_devices: Sequence[Any],
     ) -> None:
         super().__init__(system, mesh, anneal_steps)
-        if config.threads > system.num_envs:
+        self._own = np.arange(system.num_envs)[hosts.share(system.num_envs)]  # This process's.
+        if config.threads > len(self._own):
+            each = f" over {hosts.count()} processes" if hosts.count() > 1 else ""
             raise UsageError(
-                f"actors.threads={config.threads} is more than num_envs={system.num_envs}."
+                f"actors.threads={config.threads} is more than num_envs={system.num_envs}{each}."
             )
         self._task, self._config, self._acting_devices = task, config, acting_devices
-        self._workers = worker_count(task, config, system.num_envs)
+        self._workers = worker_count(task, config, len(self._own))
         self._blank = blank_batch(task.spec, jax.eval_shape(system.blank_memory), system.num_envs)
         self._act, self._init = jax.jit(self._decide), jax.jit(self._initial_state)
         shapes = self._init.eval_shape(np.uint32(0), self.controls)
@@ -91,20 +93,26 @@ class Sebulba(Runtime):
     def lower_init(self) -> Lowered:
         return jax.jit(self._init, out_shardings=self._shardings).lower(np.uint32(0), self.controls)
 
-    def lower_advance(self) -> Lowered:
+    def trace_advance(self) -> Traced:
         inputs = (SHARED, self._specs._replace(params=None), _BY_ENVIRONMENT, SHARED, SHARED)
         iterate = placement.on_each_device(self._iterate, self.mesh, inputs, (self._specs, SHARED))
         # The parameters are not donated, so the actors can use them as they are.
         program = jax.jit(iterate, donate_argnums=1, out_shardings=(self._shardings, None))
         learner = (self._learner.params, self._learner._replace(params=None))
-        return program.lower(*learner, self._abstract_rollout(), self.controls, np.int32(0))
+        return program.trace(*learner, self._abstract_rollout(), self.controls, np.int32(0))
 
-    def init(self, program: Compiled, seed: int) -> LearnerState:
+    def init(self, program: Compiled, seed: Tree) -> LearnerState:
         key = np.random.SeedSequence(seed).generate_state(2)
         return self._with_actors(program(np.uint32(seed), self.controls), key)
 
     def with_params(self, state: LearnerState, params: Tree) -> LearnerState:
         return self._with_actors(state._replace(params=params), state.env_state.key)
+
+    def whole(self, state: LearnerState) -> LearnerState:
+        actors = state.env_state
+        own = (actors.episode, actors.score, actors.actions[self._own], state.timestep)
+        *parts, timestep = jax.tree.map(np.concatenate, hosts.stacked(own))
+        return state._replace(env_state=ActorState(*actors[:2], *parts), timestep=timestep)
 
     @contextlib.contextmanager
     def running(
@@ -112,7 +120,7 @@ class Sebulba(Runtime):
     ) -> Iterator[None]:
         threads = self._config.threads
         try:
-            for index, rows in enumerate(np.array_split(np.arange(self.system.num_envs), threads)):
+            for index, rows in enumerate(np.array_split(self._own, threads)):
                 device = self._acting_devices[index % len(self._acting_devices)]
                 act = functools.partial(self._act, jax.device_put(self.controls.floats, device))
                 workers = min(math.ceil(self._workers / threads), len(rows))
@@ -144,14 +152,14 @@ class Sebulba(Runtime):
                 for actor in self._actors:
                     actor.wait(check)
             except (TaskError, Interrupted):
-                if rows:  # The next call raises it again, once this one's work has been counted.
+                # The next call raises it again, once this one's work has been counted.
+                if rows and hosts.count() == 1:
                     break
                 raise
             waited, experience = time.monotonic() - began, _joined([x.take() for x in self._actors])
             rest = LearnerState._make((None, *state[1:4], None, None))
-            after, row = program(
-                state.params, rest, experience.rollout, controls, np.int32(iteration)
-            )
+            rollout = self._with_other_processes(experience.rollout)
+            after, row = program(state.params, rest, rollout, controls, np.int32(iteration))
             state = _followed(state, after, experience)
             waits = {"time/actor_wait_s": experience.waited, "time/learner_wait_s": waited}
             rows.append(dict(zip(row.names, np.asarray(row.values), strict=True)) | waits)
@@ -160,6 +168,11 @@ class Sebulba(Runtime):
             for actor in self._actors:
                 actor.publish(state.params)
         return state, {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+    def _with_other_processes(self, rollout: Rollout) -> Rollout:
+        sharding = NamedSharding(self.mesh, _BY_ENVIRONMENT)
+        alone = hosts.count() == 1
+        return rollout if alone else jax.make_array_from_process_local_data(sharding, rollout)
 
     def _initial_state(self, seed: Array, controls: Controls) -> LearnerState:
         key, agent_key = jax.random.split(jax.random.PRNGKey(seed))
@@ -240,9 +253,10 @@ def _joined(parts: list[Experience]) -> Experience:
 
 
 def _followed(before: LearnerState, learner: LearnerState, experience: Experience) -> LearnerState:
-    """The state after an iteration. Its actors stand where they did after that one's rollout."""
+    """The state after an iteration. This process's actors stand where that one's rollout ended."""
     actors, (obs, episode, score) = before.env_state, experience.position
-    steps, history = np.asarray(experience.rollout.obs.step_count), actors.actions
+    steps = np.asarray(experience.rollout.obs.step_count)
+    history = actors.actions[hosts.share(len(actors.actions))]
     for step, actions in zip(steps, experience.actions, strict=True):  # In order: episodes restart.
         rows = np.flatnonzero(step < history.shape[1])
         history[rows, step[rows]] = actions[rows]

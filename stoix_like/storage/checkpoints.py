@@ -14,6 +14,7 @@ from etils.epath import Path
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.records import Tree
+from stoix_like.runtime import hosts
 from stoix_like.storage import files, layout, metrics, trees
 from stoix_like.storage.trees import MARKER, Unreadable
 
@@ -56,9 +57,10 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
 
 
 def restore(checkpoint: Path, template: Tree) -> Tree:
-    """Reads those parts of the learner state that `template` has, and checks them."""
+    """Collective. Reads those parts of the learner state that `template` has, and checks them."""
     expected = read_progress(checkpoint)["checksums"]
-    plain = trees.read(checkpoint / "state", {"learner_state": layout.to_plain(template)})
+    wanted = {"learner_state": layout.to_plain(template)}
+    plain = hosts.agreed(lambda: trees.read(checkpoint / "state", wanted), Unreadable)
     trees.verify(checkpoint, plain["learner_state"], expected)
     return layout.from_plain(plain["learner_state"], template)
 
@@ -101,7 +103,7 @@ class CheckpointWriter:
             self._remove_leftovers(unmarked=set(steps_in(folder)) - set(self.steps))
 
     def save(self, step: int, state: Tree, progress: Mapping, returns: Mapping[int, float]) -> None:
-        """Returns as soon as `state` may be used up."""
+        """Collective. Returns as soon as `state` may be used up."""
         self.settle(returns)
         plain = layout.to_plain(state)
         facts = {"format_version": files.FORMAT_VERSION, "step": step, **progress}
@@ -144,6 +146,7 @@ class CheckpointWriter:
                 self._remove_leftovers(unmarked=())
             raise
 
+    @hosts.leader_only
     def _delete(self, checkpoint: Path) -> None:
         """First makes it invalid in one move, or a crash could leave half of it looking whole."""
         if files.is_remote(checkpoint):
@@ -152,6 +155,7 @@ class CheckpointWriter:
             checkpoint = checkpoint.rename(checkpoint.with_name(checkpoint.name + _DISCARDED))
         checkpoint.rmtree(missing_ok=True)
 
+    @hosts.leader_only
     def _remove_leftovers(self, unmarked: Iterable[int]) -> None:
         names = set(map(str, unmarked))
         for path in files.children(self._folder):

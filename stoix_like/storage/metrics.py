@@ -2,12 +2,14 @@
 
 import json
 import os
+import statistics
 import time
 from typing import Any
 
 from etils.epath import Path
 
 from stoix_like.core.errors import UsageError
+from stoix_like.runtime import hosts
 from stoix_like.storage import files
 
 Line = dict[str, Any]
@@ -34,7 +36,23 @@ def read_lines(path: Path) -> list[Line]:
 
 
 def evaluation_returns(lines: list[Line]) -> dict[int, float]:
-    return {line["step"]: line["eval/return"] for line in lines if "eval/return" in line}
+    """By step, the mean over the members that were evaluated there."""
+    return {step: statistics.fmean(each) for step, each in returns_of_members(lines).items()}
+
+
+def returns_of_members(lines: list[Line]) -> dict[int, list[float]]:
+    by_step: dict[int, list[float]] = {}
+    for line in lines:
+        if "eval/return" in line:
+            by_step.setdefault(line["step"], []).append(line["eval/return"])
+    return by_step
+
+
+def by_member(lines: list[Line]) -> dict[int, list[Line]]:
+    members: dict[int, list[Line]] = {}
+    for line in lines:
+        members.setdefault(line.get("member", 0), []).append(line)
+    return members
 
 
 class MetricsWriter:
@@ -44,18 +62,21 @@ class MetricsWriter:
         """Starts the file anew, with `lines`."""
         self._path, self._remote = path, files.is_remote(path)
         text = "".join(map(_encoded, lines))
-        files.write_whole(path, text)
+        hosts.leader_only(files.write_whole)(path, text)
         self._texts, self._sent_at = [text] if self._remote else [], time.monotonic()
 
-    def append(self, line: Line) -> None:
+    @hosts.leader_only
+    def append(self, lines: list[Line]) -> None:
+        text = "".join(map(_encoded, lines))
         if self._remote:
-            self._texts.append(_encoded(line))
+            self._texts.append(text)
             if time.monotonic() - self._sent_at > UPLOAD_SECONDS:
                 self.flush()
             return
         with files.failing_as(f"{self._path} could not be written"), open(self._path, "ab") as file:
-            file.write(_encoded(line).encode())
+            file.write(text.encode())
 
+    @hosts.leader_only
     def flush(self) -> None:
         """Before a checkpoint, which a resume takes as proof that its lines are all there."""
         if not self._remote:

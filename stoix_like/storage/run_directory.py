@@ -14,6 +14,7 @@ import yaml
 from etils.epath import Path
 
 from stoix_like.core.errors import UsageError
+from stoix_like.runtime import hosts
 from stoix_like.storage import files, lock
 
 DEFAULT_PARENT = Path("runs")
@@ -52,13 +53,21 @@ class RunDirectory:
     def curve(self) -> Path:
         return self.path / "learning_curve.png"
 
+    def member(self, index: int) -> Self:
+        """Where the members of a run train one after another, each is a run of its own."""
+        return type(self)(self.path / "members" / str(index))
+
     @contextlib.contextmanager
     def claimed(self) -> Iterator[Callable[[], None]]:
-        """Makes the folder and keeps other writers out, as `lock.held` does."""
-        with contextlib.ExitStack() as stack:
+        """Collective. Makes the folder and keeps other runs out, as `lock.held` does."""
+
+        def claim() -> Callable[[], None]:
             with _blaming_run_dir(self.path):
-                confirm = stack.enter_context(lock.held(files.made(self.path)))
-            yield confirm
+                held = lock.held(files.made(self.path)) if hosts.leads() else None
+                return stack.enter_context(held) if held else lambda: None
+
+        with contextlib.ExitStack() as stack:
+            yield hosts.agreed(claim)
 
     def read_config(self) -> dict[str, Any] | None:
         """The saved settings, or None if no run has started here."""
@@ -78,10 +87,12 @@ class RunDirectory:
         files.require_version(info := files.read_document(file), file)
         return info
 
+    @hosts.leader_only
     def write_config(self, values: Mapping[str, Any]) -> None:
         unshared = json.loads(json.dumps(values))  # YAML would write a shared list as an alias.
         files.write_whole(self.path / "config.yaml", yaml.safe_dump(unshared, sort_keys=False))
 
+    @hosts.leader_only
     def write_info(self, info: Mapping[str, Any]) -> None:
         files.write_json(self.path / "run.json", {"format_version": files.FORMAT_VERSION, **info})
 

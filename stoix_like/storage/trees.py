@@ -13,6 +13,7 @@ from etils.epath import Path
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.records import Tree
+from stoix_like.runtime import hosts
 from stoix_like.storage import files, layout
 
 METADATA, MARKER = "_METADATA", "commit_success.txt"
@@ -53,8 +54,9 @@ def read(folder: Path, template: Tree) -> Tree:
     arguments = ocp.args.PyTreeRestore(
         template, restore_args=jax.tree.map(how, template), partial_restore=True
     )
-    with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-        tree = reader.restore(files.absolute(folder), arguments)
+    # Unlike a checkpointer, the handler does not wait for other processes, which may have failed.
+    with _reading(folder), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+        tree = reader.restore(files.absolute(folder), args=arguments)
         found = layout.by_path(tree)
         for path, like in layout.by_path(template).items():
             if not isinstance(leaf := found.get(path), jax.Array | np.ndarray):
@@ -85,6 +87,7 @@ def write(folder: Path, tree: Tree) -> None:
         blank_marker(folder)
 
 
+@hosts.leader_only
 def blank_marker(folder: Path) -> None:
     """Orbax writes the absolute path into this file, but reads only its presence."""
     if (marker := folder / MARKER).exists() and marker.stat().length:
@@ -92,7 +95,7 @@ def blank_marker(folder: Path) -> None:
 
 
 def checksums(tree: Tree) -> dict[str, int]:
-    """Sums of each leaf's words, however it is sharded. Orbax does not notice a changed bit."""
+    """Collective. Sums of each leaf's words, however sharded. Orbax misses a changed bit."""
 
     def words(array: Any) -> int:
         host = np.ascontiguousarray(array)
@@ -100,10 +103,11 @@ def checksums(tree: Tree) -> dict[str, int]:
 
     def total(leaf: Any) -> int:
         if not isinstance(leaf, jax.Array):
-            return words(leaf)
+            return words(leaf) if hosts.leads() else 0
         return sum(words(x.data) for x in leaf.addressable_shards if not x.replica_id) % 2**32
 
-    return {path: total(leaf) for path, leaf in layout.by_path(tree).items()}
+    parts = hosts.gathered({path: total(leaf) for path, leaf in layout.by_path(tree).items()})
+    return {path: sum(part[path] for part in parts) % 2**32 for path in parts[0]}
 
 
 def verify(folder: Path, tree: Tree, expected: dict[str, int]) -> None:

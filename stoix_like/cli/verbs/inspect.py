@@ -6,9 +6,11 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import setting
 from stoix_like.policies import opening
 from stoix_like.policies.request import Request
+from stoix_like.runtime import placement
 from stoix_like.storage import checkpoints, inspection, metrics
 from stoix_like.storage.run_directory import RunDirectory
 
@@ -19,8 +21,11 @@ class Options:
 
 
 def run(text: str, options: Options) -> dict[str, Any]:
+    placement.skip_absent_tpu()
     path, request = opening.existing(text), Request(options.checkpoint)
     directory = RunDirectory(path)
+    if directory.member(0).path.exists():
+        raise UsageError(f"each member has its own checkpoints: inspect {directory.member(0).path}")
     if directory.read_info() is not None:
         path, steps = directory.checkpoints, checkpoints.saved_steps(directory.checkpoints)
         best = checkpoints.best_step(steps, metrics.read_lines(directory.metrics))

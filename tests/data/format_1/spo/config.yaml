@@ -1,4 +1,7 @@
 seed: 0
+num_seeds: 1
+seeds: []
+grid: {}
 total_steps: 256
 num_envs: 4
 preset: cpu
@@ -56,6 +59,7 @@ network:
   critic_head: []
   activation: relu
   layer_norm: false
+  compute_dtype: float32
   channels:
   - 16
   - 32

@@ -1,0 +1,111 @@
+"""`compile_for`: the real TPU compiler says what a run needs of a slice that is not there."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from rich.filesize import decimal
+
+from stoix_like.config import resolve
+from stoix_like.config.presets import Layer
+from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
+from stoix_like.core.system import System
+from stoix_like.experiment.console import Console
+from stoix_like.experiment.plan import Plan, make_plan
+from stoix_like.runtime import compilation, costs
+from stoix_like.runtime.interrupts import Interrupts
+
+CAPACITY_GIB = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}  # Of a chip, as Google documents it.
+MAX_CHIPS = 4096
+_ADVICE = "Take a larger slice, or lower system.buffer_size, num_envs, num_seeds or the widths."
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Of each chip."""
+
+    state_bytes: int
+    peak_bytes: int
+    flops_per_iteration: int
+    collectives: list[costs.Collective]
+
+
+def compile_for(system: type[System], typed: Layer) -> None:
+    """Prints the needs, and writes nothing. Raises `RunError` if the run would not fit."""
+    name = str(resolve.parse_run(system, {"compile_for": typed["compile_for"]}).compile_for).lower()
+    plan, console = make_plan(system, typed, devices_of(name)), Console()
+    console.table(f"{plan.title}, for a {name} slice", plan.overview())
+    for notice in [*plan.notices, "Compiling..."]:
+        console.say(notice)
+    capacity = CAPACITY_GIB[name.partition(":")[0]] * 2**30
+    needs = needs_of(plan)
+    console.table(f"Compiled for {name}, and not run. On each chip:", _rows(plan, needs, capacity))
+    if needs.peak_bytes > capacity:
+        raise RunError(f"the run does not fit a {name} slice. {_ADVICE}")
+
+
+def devices_of(name: str) -> list[Any]:
+    """Stand-ins for the chips, for which JAX can compile."""
+    if not (match := re.fullmatch(r"(\w+):(\d{1,4}x\d{1,4}(x\d{1,4})?)", name)):
+        raise UsageError(f"compile_for={name} is not a slice such as v5e:2x4 or v4:2x2x1.")
+    if match[1] not in CAPACITY_GIB:
+        raise unknown("TPU", match[1], CAPACITY_GIB)
+    sides = [int(side) for side in match[2].split("x")]
+    if not 0 < sides[0] * sides[1] * (sides[2:] or [1])[0] <= MAX_CHIPS:
+        raise UsageError(f"compile_for={name} must have from 1 to {MAX_CHIPS:,} chips.")
+    require_extra("tpu", "libtpu", f"compile_for={name}")
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu would look for a cloud's metadata server.
+    for variable, value in _QUIET.items():
+        os.environ.setdefault(variable, value)
+    jax.config.update("jax_platforms", "cpu")
+    one_host = {"chips_per_host_bounds": (*sides, 1)[:3]} if min(sides[:2]) == 1 else {}
+    try:
+        return list(topologies.get_topology_desc(name, "tpu", **one_host).devices)
+    except jax.errors.JaxRuntimeError as error:
+        raise UsageError(f"compile_for={name} is not a slice: {first_line(error)}") from error
+
+
+_QUIET = {
+    "TPU_LOG_DIR": "disabled",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+def needs_of(plan: Plan) -> Needs:
+    runtime = plan.runtime
+    traced = runtime.trace_advance()
+    with Interrupts().handled() as interrupts:
+        try:
+            program = interrupts.wait(compilation.start(traced.lower()))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            said = first_line(error).removeprefix("RESOURCE_EXHAUSTED: ")
+            raise RunError(f"the run does not fit. The compiler says: {said}\n{_ADVICE}") from error
+    placed = (x for x in jax.tree.leaves(runtime.abstract_state) if x.sharding)
+    parts = (jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype) for x in placed)
+    return Needs(
+        state_bytes=sum(x.size * x.dtype.itemsize for x in parts),
+        peak_bytes=costs.peak_bytes(program),
+        flops_per_iteration=costs.product_flops(traced.jaxpr.jaxpr),
+        collectives=costs.collectives(program),
+    )
+
+
+def _rows(plan: Plan, needs: Needs, capacity: int) -> dict[str, str]:
+    steps, flops = plan.runtime.steps_per_iteration, needs.flops_per_iteration
+    exchanges = (
+        f"{x.places} x {x.kind}, of up to {decimal(x.largest_bytes)}" for x in needs.collectives
+    )
+    return {
+        "memory": f"{decimal(needs.peak_bytes)} of {decimal(capacity)}"
+        f" ({needs.peak_bytes / capacity:.1%}), with {decimal(needs.state_bytes)} of learner state",
+        "FLOPs": f"{flops / steps:.3g} per step, in matrix products: {flops:.3g} for each rollout"
+        f" of {steps:,} steps and its learning",
+        "collectives": "\n".join(exchanges) or "none",
+    }

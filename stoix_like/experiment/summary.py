@@ -1,0 +1,76 @@
+"""What a person is shown when a run ends."""
+
+import shlex
+import statistics
+from collections.abc import Sequence
+
+from stoix_like.experiment.console import score
+from stoix_like.experiment.plan import MAX_NAMED, Plan
+from stoix_like.storage import checkpoints, files, metrics
+from stoix_like.storage.metrics import Line
+from stoix_like.storage.run_directory import RunDirectory
+
+
+def draw(plan: Plan, directory: RunDirectory, lines: list[Line]) -> None:
+    from stoix_like.experiment import curve  # Matplotlib is slow to import.
+
+    files.write_whole(directory.curve, curve.draw(lines, plan.title, _points(plan)))
+
+
+def rows(
+    plan: Plan, directory: RunDirectory, command: Sequence[str], status: str, lines: list[Line]
+) -> dict[str, str]:
+    evaluations, path = [line for line in lines if "eval/return" in line], str(directory.path)
+    table = {}
+    if evaluations:
+        table["return"] = (_of_members if plan.members[1:] else _of_one)(plan, evaluations)
+    if steps := checkpoints.saved_steps(directory.checkpoints):
+        table["checkpoint"] = str(directory.checkpoints / str(steps[-1]))
+    if directory.curve.exists():
+        table["curve"] = str(directory.curve)
+    if status == "interrupted" and command:
+        kept = [word for word in command if not word.startswith("run_dir=")]
+        table["resume"] = shlex.join([*kept, f"run_dir={path}"])
+    elif (steps or plan.one_by_one) and command:
+        allow = [f"allow={','.join(x)}" for x in [plan.user_modules] if x]
+        member = ["member=0"] if plan.members[1:] else []
+        table["next"] = shlex.join(
+            [command[0], "-m", "stoix_like", "evaluate", path, *member, *allow]
+        )
+    return table
+
+
+def _of_one(plan: Plan, evaluations: list[Line]) -> str:
+    returns = metrics.evaluation_returns(evaluations)
+    last, best = max(returns), checkpoints.best_first(list(returns), returns)[0]
+    text = (
+        f"{score(returns[last])} over {evaluations[-1]['eval/episodes']} episodes{plan.evaluated}"
+    )
+    return text if best == last else f"{text} (best: {score(returns[best])} at step {best:,})"
+
+
+def _of_members(plan: Plan, evaluations: list[Line]) -> str:
+    """A line for each of the best points of the grid."""
+    latest = {i: own[-1] for i, own in metrics.by_member(evaluations).items()}
+    end = 0 if plan.one_by_one else evaluations[-1]["step"]  # Which diverged members did not reach.
+    results = []
+    for label, members in _points(plan).items():
+        ends = [latest[i] for i in members if i in latest and latest[i]["step"] >= end]
+        if returns := [line["eval/return"] for line in ends]:
+            mean, spread = (
+                statistics.fmean(returns),
+                f"{score(min(returns))} to {score(max(returns))}",
+            )
+            seeds = f"{len(returns)} seeds, from {spread}" if returns[1:] else "1 seed"
+            results.append((mean, f"{score(mean)} over {seeds}{label and ' with '}{label}"))
+    texts = [text for _, text in sorted(results, reverse=True)]
+    return "\n".join(texts[:MAX_NAMED] + ["..."] * (len(texts) > MAX_NAMED))
+
+
+def _points(plan: Plan) -> dict[str, list[int]]:
+    """The members at each point of the grid."""
+    points: dict[str, list[int]] = {}
+    for index, member in enumerate(plan.members):
+        label = ", ".join(f"{name}={value:g}" for name, value in member.floats.items())
+        points.setdefault(label, []).append(index)
+    return points

@@ -1,0 +1,41 @@
+"""A population in one program: every leaf of its state starts with an axis of members."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from stoix_like.core.records import Tree
+
+AXIS = "members"
+
+
+@dataclass(frozen=True)
+class Members:
+    shape: tuple[int, ...] = ()  # A lone agent has no such axis.
+    varied: Mapping[str, list[float]] = field(default_factory=dict)  # A setting for each member.
+
+    def floats(self, shared: Mapping[str, np.float32]) -> dict[str, np.ndarray]:
+        values = {**shared, **self.varied}
+        return {name: np.full(self.shape, x, np.float32) for name, x in values.items()}
+
+    def seeds(self, seeds: int | list[int] = 0) -> np.ndarray:
+        return np.full(self.shape, seeds, np.uint32)
+
+    def each(self, function: Callable, in_axes: Tree = 0) -> Callable:
+        return jax.vmap(function, in_axes, axis_name=AXIS) if self.shape else function
+
+    def anywhere(self, flags: Array) -> Array:
+        """Inside `each`: one answer for all members, so that a `cond` on it stays a branch."""
+        return jax.lax.pmax(flags.any().astype(jnp.int32), AXIS) > 0 if self.shape else flags.any()
+
+    def one(self, shapes: Tree) -> Tree:
+        """The shapes of a single member's part."""
+        rank = len(self.shape)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), shapes)
+
+
+ALONE = Members()
