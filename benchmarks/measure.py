@@ -1,5 +1,6 @@
 """Runs one training process from launch to exit, and records what it cost."""
 
+import functools
 import json
 import os
 import platform
@@ -30,6 +31,7 @@ THRESHOLDS = {
 }
 SEEDS = [0, 1, 2, 3, 4]  # The presets were tuned on seeds from 100 up.
 TIME_LIMIT = 600
+REJAX = ["rejax==0.1.3", "gymnax==0.0.9"]
 
 
 def peer_python(name: str, packages: Sequence[str]) -> str:
@@ -41,6 +43,14 @@ def peer_python(name: str, packages: Sequence[str]) -> str:
     same = [f"{x}=={metadata.version(x)}" for x in ("jax", "jaxlib", "flax", "optax")]
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages, *same], check=True)
     return python
+
+
+@functools.cache
+def device() -> str:
+    """JAX's, asked for in another process so that this one holds no accelerator."""
+    code = "from stoix_like.runtime import placement as p; p.skip_absent_tpu()"
+    command = [sys.executable, "-c", f"{code}; print(p.jax.devices()[0].device_kind)"]
+    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
 
 
 def timed(
@@ -85,10 +95,12 @@ def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:
     results = {
         "processor": models[0].partition("\n")[0] if models else platform.processor(),
         "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+        "device": device(),
         "python": platform.python_version(),
         "jax": metadata.version("jax"),
         **facts,
         "runs": runs,
     }
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    folder = RESULTS if device() == "cpu" else RESULTS / "accelerator"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")

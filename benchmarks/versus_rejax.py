@@ -12,10 +12,18 @@ import statistics
 import tempfile
 from typing import Any
 
-from benchmarks.measure import ROOT, SEEDS, THRESHOLDS, peer_python, save, timed, to_threshold
+from benchmarks.measure import (
+    REJAX,
+    ROOT,
+    SEEDS,
+    THRESHOLDS,
+    peer_python,
+    save,
+    timed,
+    to_threshold,
+)
 
 ENVS = ["gymnax/cartpole", "gymnax/pendulum"]
-PEER = ["rejax==0.1.3", "gymnax==0.0.9"]
 EPISODES = "eval.episodes=128"  # As many as Rejax's evaluations have.
 
 
@@ -28,7 +36,7 @@ def run_rejax(python: str, env: str, seed: int, cache: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    seeds, python, runs = parser.parse_args().seeds, peer_python("rejax", PEER), []
+    seeds, python, runs = parser.parse_args().seeds, peer_python("rejax", REJAX), []
     for env in ENVS:
         for seed in seeds:
             with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
@@ -40,7 +48,7 @@ def main() -> None:
             for name, result in results.items():
                 runs.append({"env": env, "system": name, "seed": seed, **result})
                 print(runs[-1], flush=True)
-    save("versus_rejax", runs, peer=PEER)
+    save("versus_rejax", runs, peer=REJAX)
 
     print("\n| Task | System | Reached | Median seconds | Peak MB |\n|---|---|---|---|---|")
     for env, name in dict.fromkeys((run["env"], run["system"]) for run in runs):

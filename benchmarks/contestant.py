@@ -1,0 +1,98 @@
+"""Our side of a race for throughput. Run by `throughput`.
+
+python -m benchmarks.contestant SYSTEM|product|bare|wrapped [KEY=VALUE ...]
+"""
+
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.turns import compete
+from stoix_like.cli.overrides import parse_options
+from stoix_like.config import catalogue, resolve
+from stoix_like.core.records import Tree
+from stoix_like.core.simulator import Simulator
+from stoix_like.experiment.plan import make_plan
+from stoix_like.runtime import costs, episodes, placement
+
+STEPS_PER_CALL = 32_768
+
+
+def training(system: str, typed: dict[str, Any]) -> None:
+    """Environment steps, with the learning that goes with them and without evaluation."""
+    plan = make_plan(catalogue.find_system(system), typed)
+    runtime, traced = plan.runtime, plan.runtime.trace_advance()
+    state, advance = (
+        runtime.init(runtime.lower_init().compile(), plan.seeds),
+        traced.lower().compile(),
+    )
+    for iteration in range(first := runtime.system.warmup_rollouts):
+        state, _ = runtime.advance(advance, state, iteration, 1)
+    steps = runtime.steps_per_iteration * len(plan.members)
+    count = min(max(STEPS_PER_CALL // steps, 1), 8)
+
+    def work() -> float:
+        nonlocal state, first
+        state, _ = runtime.advance(advance, state, first, count)
+        first += count
+        return count * steps
+
+    flops = costs.product_flops(traced.jaxpr.jaxpr) * runtime.mesh.size
+    compete(work, flops_per_step=round(flops / steps))
+
+
+def product(batch: int = 4096, width: int = 256, count: int = 200) -> None:
+    """The FLOPs of a chain of bare matrix products."""
+    x, key = jax.random.normal(jax.random.key(0), (batch, width)), jax.random.key(1)
+    weights = jax.random.orthogonal(key, width)
+    chain = jax.jit(lambda x, w: jax.lax.fori_loop(0, count, lambda _, x: x @ w, x, unroll=10))
+
+    def work() -> float:
+        chain(x, weights).block_until_ready()
+        return 2 * batch * width * width * count
+
+    compete(work)
+
+
+def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
+    """Steps under random actions: of Brax alone, or with our resets, scores and time steps."""
+    from brax import envs as brax_envs
+
+    simulator = catalogue.make_task(resolve.preset_env(env))
+    assert isinstance(simulator, Simulator)
+    brax = brax_envs.get_environment(env.partition("/")[2], backend=simulator.spec.backend)
+    key, shape = jax.random.PRNGKey(0), (length, num_envs, *simulator.spec.actions.shape)
+    actions = jax.random.uniform(key, shape, minval=-1)
+
+    def ours(state: Tree, action: Tree) -> Tree:
+        state, timestep = episodes.step(simulator, state, action)
+        return state, (timestep.observation.agent_view, timestep.reward)
+
+    def theirs(state: Tree, action: Tree) -> Tree:
+        with jax.default_matmul_precision(simulator.precision):
+            state = jax.vmap(brax.step)(state, action)
+        return state, (state.obs, state.reward)
+
+    if wrapped:
+        start = jax.jit(lambda: episodes.start(simulator, key, num_envs)[0])()
+    else:
+        start = jax.jit(jax.vmap(brax.reset))(jax.random.split(key, num_envs))
+    play = jax.jit(lambda state, actions: jax.lax.scan(ours if wrapped else theirs, state, actions))
+    compete(lambda: jnp.size(jax.block_until_ready(play(start, actions))[1][1]))
+
+
+def main(what: str, *words: str) -> None:
+    placement.skip_absent_tpu()
+    typed = parse_options(words)
+    if what == "product":
+        product()
+    elif what in ("bare", "wrapped"):
+        rollout(what == "wrapped", typed["env"]["name"], typed["num_envs"])
+    else:
+        training(what, typed)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
