@@ -18,7 +18,7 @@ from stoix_like.core.errors import UsageError
 
 NAMED = ("env", "network", "system")  # `env=X` is short for `env.name=X`.
 # Never read as a number or a list.
-TEXT = ("run_dir", "init_from", "log.wandb_project", "checkpoint", "out", "video")
+TEXT = ("run_dir", "init_from", "log.wandb_project", "checkpoint", "out", "video", "bounds")
 MAX_NESTING = 8
 
 

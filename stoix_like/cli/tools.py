@@ -11,22 +11,24 @@ from typing import Any, NoReturn
 
 import stoix_like
 from stoix_like.cli.exit import run_and_exit
-from stoix_like.core.errors import UsageError, unknown
+from stoix_like.core.errors import RunError, UsageError, unknown
 from stoix_like.core.settings import parse, setting
 
-# A verb is a module in `cli.verbs` with `Options`, `run(path, options)` and `show(result)`.
+# A verb is a module in `cli.verbs` with `PATHS`, `Options`, `run(paths, typed)` and `show(result)`.
 VERBS = {
     "evaluate": "Score a policy, and film it.",
     "inspect": "List the arrays of any Orbax checkpoint.",
     "export": "Write a policy alone, for Python or for ONNX.",
+    "sweep": "Run or resume the benchmark that a file describes.",
+    "report": "Make a page, figures and tables from runs and sweeps.",
 }
 _USAGE = """\
 Usage: stoix-like VERB PATH [KEY=VALUE ...]
 
 {verbs}
 
-PATH is a run directory, a checkpoint or an exported policy. `stoix-like VERB --help` lists a verb's
-keys. To train: python -m systems.mpo env=gymnax/cartpole"""
+A policy's PATH is a run directory, a checkpoint or an export. `stoix-like VERB --help` lists a
+verb's keys. To train: python -m systems.mpo env=gymnax/cartpole"""
 
 
 def main() -> NoReturn:
@@ -55,26 +57,29 @@ def _run_verb(name: str, words: Sequence[str]) -> None:
         "Keys", [("json", bool, as_json)], bases=(verb.Options,), frozen=True
     )
     if "--help" in words or "-h" in words:
-        print(f"Usage: stoix-like {name} PATH [KEY=VALUE ...]\n\n{help.listing(keys())}")
+        print(f"Usage: stoix-like {name} {verb.PATHS} [KEY=VALUE ...]\n\n{help.listing(keys())}")
         return
     paths = [
         word
         for word in words
         if "=" not in word or "://" in word.partition("=")[0] or os.path.exists(word)
     ]
-    if len(paths) != 1:
-        raise UsageError(f"{name} takes one PATH, then KEY=VALUE. See stoix-like {name} --help.")
-    options: Any = parse(
-        keys, overrides.parse_options([word for word in words if word not in paths])
-    )
+    if not paths or (paths[1:] and not verb.PATHS.endswith("...")):
+        wanted = verb.PATHS if verb.PATHS.endswith("...") else f"one {verb.PATHS}"
+        raise UsageError(f"{name} takes {wanted}, then KEY=VALUE. See stoix-like {name} --help.")
+    typed = overrides.parse_options([word for word in words if word not in paths])
+    options: Any = parse(keys, typed)
     with _stdout_to_stderr():
-        result = verb.run(paths[0], options)
+        result = verb.run(paths, {key: value for key, value in typed.items() if key != "json"})
     for note in result["notes"]:
         print(f"note: {note}", file=sys.stderr)
     if options.json:
         print(json.dumps(result, allow_nan=False))
     else:
         verb.show(result)
+    if result.get("error"):
+        sys.stdout.flush()
+        raise RunError(result["error"])
 
 
 @contextlib.contextmanager

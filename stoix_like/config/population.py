@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stoix_like.config.schema import MAX_MEMBERS, MAX_SEED, RunConfig
-from stoix_like.core.errors import UsageError, unknown
-from stoix_like.core.settings import float_settings, parse
+from stoix_like.core.errors import UsageError, require_distinct, unknown
+from stoix_like.core.settings import converted, float_settings, parse
 from stoix_like.core.system import SystemConfig
 
 
@@ -55,7 +55,7 @@ def checked(config: RunConfig) -> RunConfig:
         raise UsageError("seeds=[...] cannot go with seed or num_seeds. Give one or the other.")
     if config.seed + config.num_seeds - 1 > MAX_SEED:
         raise UsageError(f"num_seeds={config.num_seeds} passes the last seed, {MAX_SEED:,}.")
-    _refuse_repeats("seeds", config.seeds)
+    require_distinct("seeds", config.seeds)
     known = [f"grid.system.{name}" for name in float_settings(config.system)]
     grid = {}
     for group, settings in config.grid.items():
@@ -64,7 +64,7 @@ def checked(config: RunConfig) -> RunConfig:
                 advice = "A run's grid takes the system's floats only; a sweep's takes any key."
                 raise UsageError(f"{unknown('key', key, known)} {advice}")
             grid[name] = _floats(config, name, values)
-            _refuse_repeats(key, grid[name])
+            require_distinct(key, grid[name])
     count = len(seeds_of(config)) * math.prod(map(len, grid.values()))
     if count > MAX_MEMBERS:
         raise UsageError(f"a run has at most {MAX_MEMBERS:,} members, not {count:,}.")
@@ -74,10 +74,4 @@ def checked(config: RunConfig) -> RunConfig:
 def _floats(config: RunConfig, name: str, values: Any) -> list[float]:
     if not (values := values if isinstance(values, list | tuple) else [values]):
         raise UsageError(f"grid.system.{name} has no values.")
-    return [getattr(parse(type(config.system), {name: x}, "grid.system."), name) for x in values]
-
-
-def _refuse_repeats(key: str, values: Any) -> None:
-    if len(set(values)) < len(values):
-        twice = next(x for x in values if values.count(x) > 1)
-        raise UsageError(f"{key} has {twice} twice.")
+    return [converted(config, f"system.{name}", x) for x in values]

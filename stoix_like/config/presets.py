@@ -1,5 +1,7 @@
 """The shipped YAML: tuned settings for each system and task, and the named networks."""
 
+import copy
+import functools
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from importlib import resources
@@ -17,11 +19,15 @@ def tuned_layers(system: str, env: str, *sections: str) -> Iterator[Layer]:
     """The presets that apply, from the most general. A later one overrides an earlier one."""
     suite, _, name = env.partition("/")
     task = f"{suite.lower()}/{short_name(name)}"
-    files = _files("presets")
-    for entries in (files[owner] for owner in ("every_system", system) if owner in files):
-        for entry in yaml.safe_load(entries.read_text()):
-            if any(fnmatchcase(task, short_name(pattern)) for pattern in entry["envs"]):
-                yield from (entry.get(section, {}) for section in ("settings", *sections))
+    for entry in (*_entries("every_system"), *_entries(system)):
+        if any(fnmatchcase(task, short_name(pattern)) for pattern in entry["envs"]):
+            yield from (copy.deepcopy(entry.get(x, {})) for x in ("settings", *sections))
+
+
+@functools.cache
+def _entries(owner: str) -> list[dict[str, Any]]:
+    file = _files("presets").get(owner)
+    return yaml.safe_load(file.read_text()) if file else []
 
 
 def network_layer(name: str) -> Layer:
@@ -33,6 +39,10 @@ def network_layer(name: str) -> Layer:
 
 def network_names() -> list[str]:
     return sorted(_files("network"))
+
+
+def shipped_sweeps() -> dict[str, Any]:
+    return _files("sweeps")
 
 
 def _files(folder: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ config.yaml), the network of `init_from`, the named network, and what was typed.
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from stoix_like.config.schema import EnvConfig, RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.names import names_task
-from stoix_like.core.settings import parse, walk
+from stoix_like.core.settings import dotted, parse, walk
 from stoix_like.core.system import System
 
 # These change neither the learner state nor the experiment, so a resume may change them.
@@ -43,7 +43,7 @@ def parse_run(system: type[System], *layers: Layer) -> RunConfig:
         if typed not in catalogue.SYSTEMS:
             raise unknown("system", typed, catalogue.SYSTEMS)
         raise UsageError(f"this command runs {name}. For {typed}: python -m systems.{typed}")
-    _refuse_unknown_keys(values, RunConfig(system=system.Config()))
+    refuse_unknown_keys(values, RunConfig(system=system.Config()))
     of_system = parse(system.Config, {**of_system, "name": name}, "system.")
     config = parse(RunConfig, {**values, "system": of_system})
     if config.eval.search and not system.searches:
@@ -56,7 +56,7 @@ def resolve(
 ) -> RunConfig:
     """The configuration of a new run, or of the one whose config.yaml holds `saved`."""
     typed = _long_form(typed)
-    _refuse_unknown_keys(typed, RunConfig(system=system.Config()))
+    refuse_unknown_keys(typed, RunConfig(system=system.Config()))
     choices = {
         key: typed[key] for key in ("env", "network", "preset", "compile_for") if key in typed
     }
@@ -95,7 +95,7 @@ def preset_env(name: str) -> EnvConfig:
 
 def fit_sizes(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig, list[str]]:
     """Raises sizes until they suit the devices and `num_envs`, unless they are set in `fixed`."""
-    fixed_keys = {key for layer in fixed for key in _keys(layer)}
+    fixed_keys = {key for layer in fixed for key, _ in dotted(layer)}
     notices = []
     for key, size, declared in list(walk(config)):
         if not declared.get("split"):
@@ -159,12 +159,12 @@ def _last_part(path: str | None) -> str | None:
     return path and os.path.basename(os.path.normpath(path))
 
 
-def _refuse_unknown_keys(values: Layer, defaults: RunConfig) -> None:
+def refuse_unknown_keys(values: Layer, defaults: RunConfig) -> None:
     """Offers the nearest key in any group: `gamma` is not at the top, but `system.gamma` exists."""
     known = [key for key, _, _ in walk(defaults)]
     groups = {key.partition(".")[0] for key in known}
     unchecked = tuple(f"{key}." for key, _, declared in walk(defaults) if declared.get("open"))
-    for key in _keys(values):
+    for key, _ in dotted(values):
         if key not in known and key not in groups and not key.startswith(unchecked):
             elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
             raise unknown("key", key, [*known, "env", "network"], nearest=elsewhere)
@@ -183,11 +183,3 @@ def _merged(*layers: Layer) -> dict[str, Any]:
             both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
             result[key] = _merged(result[key], value) if both else value
     return result
-
-
-def _keys(layer: Layer, prefix: str = "") -> Iterator[str]:
-    for key, value in layer.items():
-        if isinstance(value, Mapping) and value:
-            yield from _keys(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}"

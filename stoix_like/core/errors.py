@@ -1,5 +1,6 @@
 """The ways a command can end badly."""
 
+import collections
 import difflib
 import importlib.util
 from collections.abc import Iterable, Sequence
@@ -34,6 +35,12 @@ def require_extra(extra: str, module: str, asked: str) -> None:
     # A folder of that name in the working directory is found too, but has no origin.
     if not ((spec := importlib.util.find_spec(module)) and spec.origin):
         raise UsageError(f'{asked} needs {module}. In the checkout, run: pip install ".[{extra}]"')
+
+
+def require_distinct(key: str, values: Iterable[object]) -> None:
+    for value, count in collections.Counter(values).most_common(1):
+        if count > 1:
+            raise UsageError(f"{key} has {value} twice.")
 
 
 def unknown(

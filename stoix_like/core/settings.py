@@ -1,6 +1,7 @@
 """Settings are frozen dataclasses whose fields carry their own help and valid range."""
 
 import dataclasses
+import functools
 import math
 import operator
 import types
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 MAX_COUNT = 2**31 - 1  # Whole numbers end up in int32 counters and shapes.
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
+_hints: Any = functools.cache(typing.get_type_hints)
 
 
 def setting(
@@ -47,13 +49,31 @@ def inherited(base: type, name: str, default: T) -> T:
     return dataclasses.field(default=default, metadata=field.metadata)
 
 
+def nested(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """From keys that are dotted, or else tuples."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *groups, name = key.split(".") if isinstance(key, str) else key
+        functools.reduce(lambda node, x: node.setdefault(x, {}), groups, tree)[name] = value
+    return tree
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The inverse of `nested`."""
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
 def parse(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Builds settings from nested plain data, refusing unknown keys and invalid values.
 
     A group of settings may also be given ready-made.
     """
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    hints = typing.get_type_hints(cls)
+    hints = _hints(cls)
     parsed: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
@@ -63,6 +83,17 @@ def parse(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         ready = dataclasses.is_dataclass(value)
         parsed[name] = value if ready else _convert(key, value, hints[name], bounds)
     return cls(**parsed)
+
+
+def converted(config: Any, key: str, value: Any) -> Any:
+    """`value` checked and typed as the setting with this dotted key, whatever the others are."""
+    owner: Any = None
+    for name in key.split("."):
+        if not dataclasses.is_dataclass(config):  # A group whose names are not ours to check.
+            return value
+        owner, config = type(config), getattr(config, name)
+    (field,) = (field for field in dataclasses.fields(owner) if field.name == name)
+    return _convert(key, value, _hints(owner)[name], field.metadata.get("bounds", {}))
 
 
 def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
@@ -77,7 +108,7 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str,
 
 def float_settings(config: Any) -> dict[str, float]:
     """The settings declared as `float`, which reach a compiled program as arguments."""
-    hints = typing.get_type_hints(type(config))
+    hints = _hints(type(config))
     return {name: getattr(config, name) for name, hint in hints.items() if hint is float}
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from etils.epath import Path
 
-from stoix_like.core.errors import RunError
 from stoix_like.core.records import LearnerState
 from stoix_like.experiment.plan import Plan
 from stoix_like.experiment.standings import Standings
@@ -14,6 +13,7 @@ from stoix_like.runtime import hosts
 from stoix_like.storage import checkpoints, metrics
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
+from stoix_like.storage.trees import Unreadable
 
 
 @dataclass
@@ -35,9 +35,9 @@ def find_start(plan: Plan, directory: RunDirectory) -> Start:
     lines = metrics.read_lines(directory.metrics)
     try:
         start, faults = checkpoints.newest_whole(directory.checkpoints, lambda x: _read(plan, x))
-    except RunError as error:
+    except Unreadable as error:
         advice = "Nothing was changed. To start again from step 0, move that folder away."
-        raise RunError(f"{error}\n{advice}") from error
+        raise Unreadable(f"{error}\n{advice}") from error
     for step, fault in faults.items():
         damaged = directory.checkpoints / str(step)
         place = hosts.from_leader(lambda x=damaged: str(checkpoints.set_aside(x)))  # type: ignore[misc]

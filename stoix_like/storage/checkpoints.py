@@ -73,7 +73,7 @@ def newest_whole(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, 
             return read(folder / str(step)), faults
         except Unreadable as error:
             faults[step] = str(error)
-    raise RunError("\n".join([f"no checkpoint in {folder} can be read.", *faults.values()]))
+    raise Unreadable("\n".join([f"no checkpoint in {folder} can be read.", *faults.values()]))
 
 
 def set_aside(checkpoint: Path) -> Path:

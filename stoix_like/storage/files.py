@@ -11,7 +11,7 @@ from etils.epath import Path
 
 from stoix_like.core.errors import RunError, UsageError, first_line
 
-FORMAT_VERSION = 1  # Of run directories, checkpoints and exports.
+FORMAT_VERSION = 1  # Of run directories, checkpoints, exports and sweeps.
 MAX_DOCUMENT_BYTES = 64 * 2**20
 MAX_NESTING = 32
 _LFS_POINTER = b"version https://git-lfs"
@@ -91,15 +91,15 @@ def read_document(path: Path) -> dict[str, Any]:
     return content
 
 
-def require_version(document: dict[str, Any], where: Path) -> None:
-    version = document.get("format_version")
+def require_version(document: dict[str, Any], where: Path, key: str = "format_version") -> None:
+    version = document.get(key)
     if type(version) is int and version > FORMAT_VERSION:
         raise UsageError(
-            f"{where} has format_version {version}, which is newer than the {FORMAT_VERSION} that"
+            f"{where} has {key} {version}, which is newer than the {FORMAT_VERSION} that"
             " this release reads. Upgrade stoix-like."
         )
     if version != FORMAT_VERSION:
-        raise UsageError(f"{where} has no format_version that stoix-like has written: {version!r}.")
+        raise UsageError(f"{where} has no {key} that stoix-like has written: {version!r}.")
 
 
 def refuse_lfs_pointers(folder: Path, depth: int = 4) -> None:

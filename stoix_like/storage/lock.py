@@ -111,4 +111,4 @@ def _known_dead(lease: str) -> bool:
 
 
 def _refusal(folder: Path) -> UsageError:
-    return UsageError(f"another process is training in run_dir={folder}.")
+    return UsageError(f"another process is at work in run_dir={folder}.")

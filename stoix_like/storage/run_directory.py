@@ -53,6 +53,15 @@ class RunDirectory:
     def curve(self) -> Path:
         return self.path / "learning_curve.png"
 
+    @property
+    def evaluation(self) -> Path:
+        """A sweep's final evaluation."""
+        return self.path / "evaluation.json"
+
+    @property
+    def failure_report(self) -> Path:
+        return self.path / "failure_report.json"
+
     def member(self, index: int) -> Self:
         """Where the members of a run train one after another, each is a run of its own."""
         return type(self)(self.path / "members" / str(index))

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from stoix_like.core.settings import parse
 from stoix_like.experiment.console import Console, score
-from stoix_like.policies.evaluation import evaluate as run
-from stoix_like.policies.request import EvaluateRequest as Options
+from stoix_like.policies.evaluation import evaluate
+from stoix_like.policies.request import EvaluateRequest
 
-__all__ = ["Options", "run", "show"]
+PATHS, Options = "PATH", EvaluateRequest
+
+
+def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
+    return evaluate(paths[0], parse(Options, typed))
 
 
 def show(result: dict[str, Any]) -> None:

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+from stoix_like.core.settings import parse
 from stoix_like.experiment.console import Console
 from stoix_like.policies import exports, opening
 
-Options = exports.ExportRequest
+PATHS, Options = "PATH", exports.ExportRequest
 
 
-def run(path: str, options: Options) -> dict[str, Any]:
-    out, saved = options.destination(), opening.open_policy(path, options)
+def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
+    options = parse(Options, typed)
+    out, saved = options.destination(), opening.open_policy(paths[0], options)
     written = exports.write(saved, out, with_onnx=options.format == "onnx")
     return {
         "out": str(out),

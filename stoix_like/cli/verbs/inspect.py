@@ -7,12 +7,14 @@ from typing import Any
 from rich.filesize import decimal
 
 from stoix_like.core.errors import UsageError
-from stoix_like.core.settings import setting
+from stoix_like.core.settings import parse, setting
 from stoix_like.policies import opening
 from stoix_like.policies.request import Request
 from stoix_like.runtime import placement
 from stoix_like.storage import checkpoints, inspection, metrics
 from stoix_like.storage.run_directory import RunDirectory
+
+PATHS = "PATH"
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,9 @@ class Options:
     checkpoint: str | None = setting(None, "Of a run: `last` (the default), `best` or a step.")
 
 
-def run(text: str, options: Options) -> dict[str, Any]:
+def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
     placement.skip_absent_tpu()
-    path, request = opening.existing(text), Request(options.checkpoint)
+    path, request = opening.existing(paths[0]), Request(parse(Options, typed).checkpoint)
     directory = RunDirectory(path)
     if directory.member(0).path.exists():
         raise UsageError(f"each member has its own checkpoints: inspect {directory.member(0).path}")

@@ -1,0 +1,41 @@
+"""`stoix-like report`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stoix_like.core.settings import parse, setting
+from stoix_like.experiment.console import Console
+from stoix_like.report import writing
+from stoix_like.storage import files, typed_yaml
+
+PATHS = "DIR..."
+
+
+@dataclass(frozen=True)
+class Options:
+    out: str = setting("report", "The folder to write. An earlier report there is replaced.")
+    bounds: str | None = setting(
+        None, "A YAML file of `TASK: [LOW, HIGH]`, the returns to take as 0 and 1."
+    )
+
+
+def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
+    options = parse(Options, typed)
+    bounds = typed_yaml.read(files.path_of(options.bounds)) if options.bounds else {}
+    return writing.write(list(map(files.path_of, paths)), files.path_of(options.out), bounds)
+
+
+def show(result: dict[str, Any]) -> None:
+    aggregates = (
+        f"{system} {x['iqm']:.2f} ({x['interval'][0]:.2f} to {x['interval'][1]:.2f})"
+        for system, x in result["aggregates"].items()
+    )
+    rows = {
+        "runs": ", ".join(f"{count:,} {status}" for status, count in result["counts"].items()),
+        "IQM": "\n".join(aggregates),
+        "page": f"{result['out']}/report.html",
+        "also": ", ".join(name for name in result["files"] if not name.endswith((".html", ".pdf"))),
+    }
+    Console().table(
+        "The report, with every figure also as a PDF", {k: x for k, x in rows.items() if x}
+    )

@@ -1,0 +1,1 @@
+"""From runs and sweeps to scores, statistics, diagnoses, figures and a page."""

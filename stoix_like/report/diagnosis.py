@@ -1,0 +1,110 @@
+"""Signs in a member's metrics that its training went wrong, each with a setting to try."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoix_like.report.results import Result
+from stoix_like.storage import files
+
+COLLAPSE = 0.5  # The share of its gain that a member must lose.
+KL_FACTOR = 3.0  # How far from its budget a KL must be.
+DUAL_FLOOR = 1e-6  # A dual cannot fall below 2.5e-8.
+LEAST_GAIN = 0.1  # As a share of the first training return, unless the noise is larger.
+
+
+class Finding(NamedTuple):
+    kind: str
+    step: int
+    message: str
+    advice: dict[str, Any]
+
+
+def failure_report(results: Sequence[Result]) -> dict[str, Any]:
+    findings = [
+        {"member": result.member, "seed": result.seed, "settings": result.settings}
+        | {"kind": x.kind, "step": x.step, "message": x.message, "try": x.advice}
+        for result in results
+        for x in diagnose(result)
+    ]
+    facts = {"format_version": files.FORMAT_VERSION, "members": len(results)}
+    return facts | {"healthy": not findings, "findings": findings}
+
+
+def diagnose(result: Result) -> list[Finding]:
+    if result.status == "diverged":
+        return [_divergence(result)]
+    return [*_returns(result), *_kls(result), *_duals(result)] if result.score is not None else []
+
+
+def _divergence(result: Result) -> Finding:
+    if result.cause.startswith(("observation", "reward", "episode")):
+        message = f"{result.cause}: the task produced it, as unstable physics can."
+        return Finding("divergence", result.step, message, {"env.precision": "highest"})
+    slower = _scaled(result, "system.learning_rate", 0.1)
+    slower = {key: min(rate, 1e-3) for key, rate in slower.items()}
+    return Finding("divergence", result.step, f"{result.cause}.", slower)
+
+
+def _returns(result: Result) -> Iterator[Finding]:
+    (steps, returns), training = result.curve(), _column(result, "train/return")
+    start = (training or returns)[0]
+    noise = float(np.std(np.diff(training))) / 2**0.5 if training[2:] else 0.0
+    margin, peak = max(2 * noise, LEAST_GAIN * abs(start)), max(returns)
+    if max(peak, *training[-1:], start) - start <= margin and len(training) > 1:
+        message = f"The return began at {start:.4g}, and was at best {peak:.4g}."
+        rate = result.config["system.learning_rate"]
+        advice = {"system.learning_rate": 1e-3} if not 1e-4 <= rate <= 1e-2 else {}
+        yield Finding(
+            "no_learning", result.step, message, advice or _scaled(result, "total_steps", 4)
+        )
+    elif peak - start > margin and peak - returns[-1] > COLLAPSE * (peak - start):
+        step = int(steps[returns.index(peak)])
+        message = f"The return peaked at {peak:.4g} and ended at {returns[-1]:.4g}."
+        annealed = result.config["system.anneal"]
+        advice = (
+            _scaled(result, "system.learning_rate", 0.3) if annealed else {"system.anneal": True}
+        )
+        yield Finding("collapse", step, message, advice)
+
+
+def _kls(result: Result) -> Iterator[Finding]:
+    """An M-step may well stay under its budget. The E-step should use all of its own."""
+    names = {key.removesuffix("_budget") for x in result.lines for key in x if "_budget" in key}
+    for name in sorted(names):
+        ratios = np.divide(_column(result, name), _column(result, f"{name}_budget"))
+        ratio = float(np.median(ratios[len(ratios) // 2 :]))
+        message = f"{name} was {ratio:.2g} times its budget in the second half of training."
+        if ratio > KL_FACTOR or (name == "kl/e_step" and ratio < 1 / KL_FACTOR):
+            stuck = name == "kl/e_step" and _at_floor(result, "dual/temperature")
+            advice = _scaled(result, "system.epsilon", 0.3) if stuck else _faster_duals(result)
+            yield Finding("kl_off_budget", result.step, message, advice)
+
+
+def _duals(result: Result) -> Iterator[Finding]:
+    for name in sorted({key for x in result.lines for key in x if key.startswith("dual/")}):
+        if _at_floor(result, name):
+            budget = "system.epsilon" + name.partition("alpha")[2]
+            message = f"{name} was at its floor for most of training, so {budget} did not bind."
+            yield Finding("dual_at_bound", result.step, message, _scaled(result, budget, 0.3))
+
+
+def _at_floor(result: Result, name: str) -> bool:
+    return statistics.median(_column(result, name) or [1]) < DUAL_FLOOR
+
+
+def _faster_duals(result: Result) -> dict[str, Any]:
+    rate = result.config.get("system.dual_learning_rate", 0)
+    return {"system.dual_learning_rate": float(f"{max(3 * rate, 0.03):.3g}")}
+
+
+def _column(result: Result, name: str) -> list[float]:
+    return [line[name] for line in result.lines if line.get(name) is not None]
+
+
+def _scaled(result: Result, key: str, factor: float) -> dict[str, Any]:
+    if (value := result.config.get(key)) is None:
+        return {}
+    return {key: value * factor if isinstance(factor, int) else float(f"{value * factor:.3g}")}

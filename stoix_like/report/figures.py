@@ -1,0 +1,143 @@
+"""A report's figures. A system has one colour and one dash in all of them."""
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from stoix_like.report.analysis import Analysis, learning_curve
+from stoix_like.report.statistics import Estimate
+
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", "-.", ":")
+MAX_PANELS = 60
+MAX_RIVALS = 12  # Of a system's selected settings, drawn faintly behind them.
+_STYLE = {
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+    "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
+}
+
+
+class Picture(NamedTuple):
+    png: bytes
+    pdf: bytes
+
+
+def draw(analysis: Analysis) -> dict[str, Picture]:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        return {name: _rendered(figure) for name, figure in _figures(analysis)}
+
+
+def _figures(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
+    if analysis.scores:
+        yield "aggregates", _aggregates(analysis)
+        yield "profiles", _profiles(analysis)
+    if analysis.improvements:
+        yield "improvement", _improvement(analysis)
+    if analysis.envs:
+        yield "curves_steps", _curves(analysis, "step", "environment steps")
+        yield "curves_time", _curves(analysis, "wall_s", "seconds from launch")
+
+
+def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
+    envs = analysis.envs[:MAX_PANELS]
+    columns = 2 if len(envs) == 4 else min(len(envs), 3)
+    rows = math.ceil(len(envs) / columns)
+    figure, handles = Figure(figsize=(max(3.3 * columns, 5.5), 2.6 * rows + 0.5)), {}
+    for number, env in enumerate(envs, 1):
+        axes = figure.add_subplot(rows, columns, number, title=env, xlabel=unit)
+        for system in analysis.systems:
+            style = _style(analysis, system)
+            for rank, candidate in enumerate(
+                analysis.ranking.get((system, env), [])[: MAX_RIVALS + 1]
+            ):
+                if (curve := learning_curve(candidate, against)) and rank:
+                    axes.plot(curve[0], curve[1].value, **style, linewidth=0.6, alpha=0.35)
+                elif curve:
+                    handles[system] = _band(axes, *curve, style)
+        if not axes.lines:
+            axes.text(
+                0.5, 0.5, "no evaluations", ha="center", color="0.4", transform=axes.transAxes
+            )
+        axes.set(xlim=(0, None), ylabel="return" if (number - 1) % columns == 0 else None)
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5))
+    if handles:
+        figure.legend(
+            handles.values(), handles, loc="outside upper center", ncols=min(len(handles), 6)
+        )
+    return figure
+
+
+def _aggregates(analysis: Analysis) -> Figure:
+    figure = Figure(figsize=(9.9, 1.0 + 0.32 * len(analysis.scores)))
+    panels = figure.subplots(1, len(analysis.aggregates), sharey=True)
+    for axes, (name, estimates) in zip(panels, analysis.aggregates.items(), strict=True):
+        _intervals(axes, estimates, [_style(analysis, system)["color"] for system in estimates])
+        axes.set(title=name, xlabel="normalised score")
+    return figure
+
+
+def _profiles(analysis: Analysis) -> Figure:
+    figure, (thresholds, profiles) = Figure(figsize=(5.5, 3.4)), analysis.profiles
+    axes = figure.add_subplot(xlabel="normalised score", ylabel="share of runs above it")
+    lines = [_band(axes, thresholds, x, _style(analysis, system)) for system, x in profiles.items()]
+    axes.set(xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
+    figure.legend(lines, profiles, loc="outside upper center", ncols=min(len(lines), 4))
+    return figure
+
+
+def _improvement(analysis: Analysis) -> Figure:
+    pairs = analysis.improvements
+    figure = Figure(figsize=(5.5, 0.9 + 0.32 * len(pairs)))
+    axes = figure.add_subplot(xlabel="probability of improvement", xlim=(-0.02, 1.02))
+    estimates = {f"{x} over {y}": estimate for (x, y), estimate in pairs.items()}
+    _intervals(axes, estimates, [_style(analysis, first)["color"] for first, _ in pairs])
+    axes.axvline(0.5, color="0.4", linewidth=0.8, linestyle=":")
+    return figure
+
+
+def _band(axes: Axes, places: Any, estimate: Estimate, style: dict[str, Any]) -> Any:
+    axes.fill_between(places, estimate.low, estimate.high, color=style["color"], alpha=0.15, lw=0)
+    marker = "o" if len(places) < 4 else None
+    return axes.plot(places, estimate.value, **style, linewidth=1.6, marker=marker, markersize=4)[0]
+
+
+def _intervals(axes: Axes, estimates: Mapping[str, Estimate], colours: list[str]) -> None:
+    for row, (x, colour) in enumerate(zip(estimates.values(), colours, strict=True)):
+        axes.plot(
+            [x.low, x.high],
+            [row, row],
+            color=colour,
+            linewidth=9,
+            alpha=0.45,
+            solid_capstyle="butt",
+        )
+        axes.plot([x.value], [row], "|", color=colour, markersize=13, markeredgewidth=2.5)
+    axes.set_yticks(range(len(estimates)), list(estimates))
+    axes.set_ylim(len(estimates) - 0.5, -0.5)
+    axes.grid(axis="y", visible=False)
+
+
+def _style(analysis: Analysis, system: str) -> dict[str, Any]:
+    number = analysis.systems.index(system)
+    return {"color": COLOURS[number % len(COLOURS)], "linestyle": DASHES[number % len(DASHES)]}
+
+
+def _rendered(figure: Figure) -> Picture:
+    figure.savefig(png := io.BytesIO(), format="png", dpi=160)
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return Picture(png.getvalue(), pdf.getvalue())

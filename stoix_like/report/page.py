@@ -1,0 +1,194 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+import base64
+import collections
+import html
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from stoix_like.report import diagnosis, figures, selection, statistics, tables
+from stoix_like.report.analysis import Analysis
+from stoix_like.report.figures import Picture
+from stoix_like.report.results import Result, in_words
+from stoix_like.report.tables import Cell
+
+MAX_ROWS = 500  # Of a table. scores.csv has them all.
+_CSS = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; margin: 0 }
+main { max-width: 62rem; margin: 0 auto; padding: 1rem 1.25rem 4rem }
+h2 { margin: 2.2rem 0 0.3rem; font-size: 1.2rem }
+p { margin: 0.3rem 0 0.8rem; max-width: 48rem; color: #444c56 }
+p.warning { color: #7d2a00; background: #fff1e5; padding: 0.5rem 0.8rem; border-radius: 4px }
+img { max-width: 100%; height: auto; display: block }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: 0.3rem 1.2rem 0.3rem 0; text-align: left; vertical-align: top }
+th { border-bottom: 1.5px solid #1c2128 } td { border-bottom: 1px solid #d8dee4 }
+td.number { white-space: nowrap } small { color: #57606a }
+"""
+PICTURES = {
+    "aggregates": ("Across tasks", "Normalised final scores of all seeds on the shared tasks."),
+    "profiles": ("Performance profiles", "A curve that lies above another is better throughout."),
+    "improvement": (
+        "Probability of improvement",
+        "That a run of one system beats a run of the other, on a shared task drawn at random.",
+    ),
+    "curves_steps": (
+        "Learning curves, by steps",
+        "The IQM over seeds of the evaluations during training. Faint lines are settings that were"
+        " not selected.",
+    ),
+    "curves_time": (
+        "Learning curves, by wall time",
+        "With compilation and evaluation. Members of a population share their program's clock, so"
+        " compare populations of one size, on one kind of machine.",
+    ),
+}
+
+
+def render(
+    analysis: Analysis, returns: dict[str, list[Cell]], pictures: Mapping[str, Picture]
+) -> str:
+    body = [
+        *_opening(analysis),
+        *_section("Final returns", _about_returns(analysis)),
+        _table(["Task", *analysis.systems], ([name, *row] for name, row in returns.items())),
+        *(part for name in pictures for part in _figure(name, pictures[name])),
+        *_settings(analysis),
+        *_absent(analysis.results),
+        *_findings(analysis.results),
+        *_normalisation(analysis),
+    ]
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>Benchmark report</title><style>{_CSS}</style></head>\n<body><main>\n"
+        + "\n".join(body)
+        + "\n</main></body></html>\n"
+    )
+
+
+def _opening(analysis: Analysis) -> Iterator[str]:
+    counts = collections.Counter(result.status for result in analysis.results)
+    sizes = {"system": len(analysis.systems), "task": len(analysis.envs), "run": counts.total()}
+    yield "<h1>Benchmark report</h1>"
+    yield _paragraph(
+        ", ".join(f"{count:,} {name}{'s' * (count != 1)}" for name, count in sizes.items())
+        + f". A run is one seed. Brackets and bands are {statistics.CONFIDENCE:.0%} intervals from"
+        f" {statistics.RESAMPLES:,} bootstrap samples of the seeds within each task. With few seeds"
+        " they are too narrow."
+    )
+    if absent := [
+        f"{count:,} {status}" for status, count in counts.items() if status != "finished"
+    ]:
+        yield _paragraph(f"Runs without a score: {', '.join(absent)}. They are listed below.", True)
+    if left_out := [env for env in analysis.envs if env not in analysis.shared]:
+        text = f"Not pooled, as some system has no result there: {', '.join(left_out)}."
+        yield _paragraph(text, True)
+    if len(analysis.envs) > figures.MAX_PANELS:
+        yield _paragraph(f"Curves are drawn for the first {figures.MAX_PANELS} tasks.", True)
+
+
+def _about_returns(analysis: Analysis) -> str:
+    scored = [x for x in analysis.results if x.score is not None]
+    kinds = {True: "a final evaluation on a fresh seed", False: "its last evaluation in training"}
+    sources = sorted({f"{kinds[x.fresh]} ({x.episodes:,} episodes)" for x in scored})
+    text = "The interquartile mean (IQM) over the seeds that finished."
+    return (
+        f"{text} A run's score is the mean return in {', or '.join(sources)}." if scored else text
+    )
+
+
+def _settings(analysis: Analysis) -> Iterator[str]:
+    if not any(result.settings for result in analysis.results):
+        return
+    bias = "The seeds that choose the settings also score them, which flatters a large grid."
+    yield from _section("Settings", f"Best first. {selection.CRITERION} {bias}")
+    rows = (
+        [
+            env,
+            system,
+            x.first.label,
+            Cell("none" if x.score is None else tables.number(x.score), best=not rank),
+            f"{len(x.scores)} of {len(x.results)}",
+        ]
+        for (system, env), candidates in sorted(analysis.ranking.items(), key=lambda x: x[0][::-1])
+        for rank, x in enumerate(candidates)
+    )
+    yield _table(["Task", "System", "Settings", "IQM", "Seeds"], rows)
+
+
+def _absent(results: Sequence[Result]) -> Iterator[str]:
+    seeds = collections.defaultdict(list)
+    for x in (x for x in results if x.score is None):
+        cause = f"{x.cause} at step {x.step:,}" if x.status == "diverged" else x.cause
+        seeds[x.env, x.system, x.label, x.status, cause].append(str(x.seed))
+    if seeds:
+        about = "A seed that diverged counts as 0 in normalised scores. The others are left out."
+        yield from _section("Failed and missing runs", about)
+        rows = ([*who[:3], ", ".join(each), *who[3:]] for who, each in seeds.items())
+        yield _table(["Task", "System", "Settings", "Seeds", "Status", "Cause"], rows)
+
+
+def _findings(results: Sequence[Result]) -> Iterator[str]:
+    seeds = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    for x in results:
+        for found in diagnosis.diagnose(x):
+            sign = found.kind.replace("_", " ").replace("kl", "KL")
+            seeds[x.env, x.system, x.label, sign, in_words(found.advice)][str(x.seed)] = None
+    if seeds:
+        yield from _section("Diagnosis", "Signs of trouble, by rules of thumb.")
+        rows = ([*who[:3], ", ".join(each), *who[3:]] for who, each in seeds.items())
+        yield _table(["Task", "System", "Settings", "Seeds", "Sign", "Try"], rows)
+
+
+def _normalisation(analysis: Analysis) -> Iterator[str]:
+    yield from _section(
+        "Normalisation",
+        "A normalised score is (return - low) / (high - low). Observed bounds are the lowest mean"
+        " return that a finished run logged at any time, and the best final score. They depend on"
+        " the runs in this report: give bounds to compare between reports.",
+    )
+    rows = (
+        [
+            env,
+            Cell(tables.number(x.low)),
+            Cell(tables.number(x.high)),
+            "given" if x.given else "observed",
+        ]
+        for env, x in analysis.scales.items()
+    )
+    yield _table(["Task", "Low", "High", "Source"], rows)
+
+
+def _figure(name: str, picture: Picture) -> Iterator[str]:
+    title, about = PICTURES[name]
+    width = int.from_bytes(picture.png[16:20]) * 100 // 160  # From the PNG's header.
+    yield from _section(title, about)
+    source = f"data:image/png;base64,{base64.b64encode(picture.png).decode()}"
+    yield f'<img alt="{title}" width="{width}" src="{source}">'
+
+
+def _section(title: str, about: str) -> list[str]:
+    return [f"<h2>{title}</h2>", _paragraph(about)]
+
+
+def _paragraph(text: str, warning: bool = False) -> str:
+    return ('<p class="warning">' if warning else "<p>") + html.escape(text) + "</p>"
+
+
+def _table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Without the columns that are empty."""
+    every = list(rows)
+    used = [i for i in range(len(names)) if any(row[i] for row in every)]
+    head = "".join(f"<th>{html.escape(names[i])}</th>" for i in used)
+    body = "".join(f"<tr>{''.join(_cell(row[i]) for i in used)}</tr>\n" for row in every[:MAX_ROWS])
+    more = _paragraph(f"And {len(every) - MAX_ROWS:,} more rows.") if every[MAX_ROWS:] else ""
+    return f'<div class="scroll"><table><tr>{head}</tr>\n{body}</table></div>{more}'
+
+
+def _cell(x: str | Cell) -> str:
+    if isinstance(x, str):
+        return f"<td>{html.escape(x)}</td>"
+    value, seeds = f"<b>{x.value}</b>" if x.best else x.value, x.seeds and f"<br>{x.seeds}"
+    return f'<td class="number">{value} <small>{x.interval}{seeds}</small></td>'

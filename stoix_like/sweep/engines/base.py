@@ -1,0 +1,118 @@
+"""What the scheduler asks of an engine, and the one way in which every engine runs a job."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stoix_like.runtime.interrupts import POLL_SECONDS
+from stoix_like.storage import files
+from stoix_like.sweep.graph import Job
+from stoix_like.sweep.ledger import Ledger
+from stoix_like.sweep.settings import SweepConfig
+
+OFF_THE_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+STOPPING_SECONDS = 60  # For a job to save.
+
+
+class Engine(ABC):
+    """Making one starts nothing. Jobs can be started between `open` and `close`."""
+
+    caps: dict[str, int]  # By resource class. Known once it is open.
+
+    def __init__(self, config: SweepConfig) -> None:
+        self.config = config
+
+    @abstractmethod
+    def accelerated(self) -> bool:
+        """Whether training gets a GPU or a TPU."""
+
+    def open(self, ledger: Ledger, trainings: int) -> None:
+        workers, self.ledger = self.config.workers, ledger
+        most = workers.accelerator or max(1, min(self._capacity(), trainings))
+        self.caps = {"accelerator": most, "cpu": workers.cpu, "io": workers.io}
+
+    def has_room(self) -> bool:
+        return True
+
+    @abstractmethod
+    def start(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def poll(self) -> dict[str, int | None]:
+        """The exit statuses of the jobs that have ended since the last call. None if lost."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Has the jobs that still run save and stop."""
+
+    @abstractmethod
+    def _capacity(self) -> int:
+        """How many training jobs it can run at once."""
+
+    def _errand(self, job: Job) -> "Errand":
+        variables = {} if job.resource == "accelerator" else OFF_THE_ACCELERATOR
+        return Errand(str(files.absolute(self.ledger.root)), job.id, os.getcwd(), variables)
+
+
+@dataclass
+class Errand:
+    """A job in a fresh process, on whichever machine this is called."""
+
+    root: str
+    job_id: str
+    working_directory: str
+    variables: Mapping[str, str]
+    _process: subprocess.Popen | None = field(default=None, repr=False)
+
+    def __call__(self) -> int | None:
+        self.start()
+        try:
+            return self.wait()
+        finally:
+            self.stop()
+
+    def start(self, *cores: int) -> None:
+        self._log = Ledger(files.path_of(self.root)).log(self.job_id)
+        remote = files.is_remote(self._log)
+        self._output = tempfile.TemporaryFile() if remote else open(self._log, "ab")  # noqa: SIM115
+        arguments = [self.root, self.job_id, *map(str, cores)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-m", "stoix_like.sweep.worker", *arguments],
+            cwd=self.working_directory if os.path.isdir(self.working_directory) else None,
+            env={**os.environ, **self.variables},
+            stdin=subprocess.PIPE,  # Its end tells the job that this process has died.
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            process_group=0,  # Ctrl-C is for the coordinator to pass on.
+        )
+
+    def poll(self) -> int | None:
+        return self._process.poll() if self._process else None
+
+    def wait(self) -> int | None:
+        while self._process and self.poll() is None:
+            time.sleep(POLL_SECONDS)
+        return self.poll()
+
+    def ask_to_stop(self) -> None:
+        if self._process:
+            self._process.terminate()
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        with process, self._output:
+            process.terminate()
+            try:
+                process.wait(STOPPING_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+            if files.is_remote(self._log):
+                self._output.seek(0)
+                files.write_whole(self._log, self._output.read())

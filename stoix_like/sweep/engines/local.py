@@ -1,0 +1,112 @@
+"""Processes on this machine, each with cores of its own and at most its share of the chips."""
+
+import functools
+import glob
+import importlib.util
+import os
+import shutil
+import subprocess
+
+from stoix_like.sweep.engines.base import Engine, Errand
+from stoix_like.sweep.graph import Job
+from stoix_like.sweep.ledger import Ledger
+
+FIRST_TPU_PORT = 8476
+
+
+class Local(Engine):
+    @functools.cached_property
+    def _chips(self) -> tuple[str, list[str]]:
+        return chips()
+
+    def accelerated(self) -> bool:
+        return bool(self._chips[1])
+
+    def open(self, ledger: Ledger, trainings: int) -> None:
+        super().open(ledger, trainings)
+        kind, numbers = self._chips
+        if kind == "tpu":  # A chip takes one process.
+            self.caps["accelerator"] = min(self.caps["accelerator"], len(numbers))
+        # Without an accelerator all classes want the same cores. With one, it must not wait.
+        seats = self.caps["accelerator"] + self.accelerated() * self.caps["cpu"]
+        self._free_cores = shares(cores(), seats)
+        self._free_chips = shares(numbers, self.caps["accelerator"])
+        self._running: dict[str, tuple[Errand, list[int], list[str] | None]] = {}
+
+    def has_room(self) -> bool:
+        return bool(self._free_cores)
+
+    def start(self, job: Job) -> None:
+        errand, own_cores = self._errand(job), self._free_cores.pop()
+        own_chips = self._free_chips.pop() if job.resource == "accelerator" else None
+        if own_chips:
+            errand.variables = confining(*self._chips, own_chips, self.caps["accelerator"])
+        errand.start(*own_cores)
+        self._running[job.id] = (errand, own_cores, own_chips)
+
+    def poll(self) -> dict[str, int | None]:
+        endings: dict[str, int | None] = {}
+        for job_id, (errand, own_cores, own_chips) in list(self._running.items()):
+            if (status := errand.poll()) is not None:
+                endings[job_id] = status
+                errand.stop()
+                del self._running[job_id]
+                self._free_cores.append(own_cores)
+                self._free_chips += [] if own_chips is None else [own_chips]
+        return endings
+
+    def close(self) -> None:
+        for errand, _, _ in self._running.values():
+            errand.ask_to_stop()
+        for errand, _, _ in self._running.values():
+            errand.stop()
+
+    def _capacity(self) -> int:
+        return len(self._chips[1] or cores())
+
+
+def cores() -> list[int]:
+    pinnable = hasattr(os, "sched_getaffinity")
+    return sorted(os.sched_getaffinity(0) if pinnable else range(os.cpu_count() or 1))
+
+
+def shares(things: list, count: int) -> list[list]:
+    """Equal parts. Only where there are too few things do parts have one in common."""
+    size = max(len(things) // count, 1)
+    return [things[(part * size) % max(len(things), 1) :][:size] for part in range(count)]
+
+
+def chips() -> tuple[str, list[str]]:
+    """The kind and the numbers of the accelerators that a job's JAX would use. None is opened."""
+    if os.environ.get("JAX_PLATFORMS", "").startswith("cpu"):
+        return "cpu", []
+    if "TPU_ML_PLATFORM" in os.environ:  # JAX sets it on import, if the machine has TPU chips.
+        count = len(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+        return "tpu", _visible("TPU_VISIBLE_CHIPS", count)
+    if importlib.util.find_spec("jax_plugins") and shutil.which("nvidia-smi"):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        count = sum(line.startswith("GPU ") for line in listed.splitlines())
+        return "gpu", _visible("CUDA_VISIBLE_DEVICES", count)
+    return "cpu", []
+
+
+def confining(kind: str, every: list[str], own: list[str], workers: int) -> dict[str, str]:
+    """The variables that keep a job to its `own` chips."""
+    if kind == "gpu":
+        sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if workers > len(every) else {}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(own), **sharing}
+    if own == every:
+        return {}
+    port = str(FIRST_TPU_PORT + int(own[0]))  # Any part of a host but one chip needs its shape.
+    return {
+        "TPU_VISIBLE_CHIPS": own[0],
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_MESH_CONTROLLER_ADDRESS": f"localhost:{port}",
+        "TPU_MESH_CONTROLLER_PORT": port,
+    }
+
+
+def _visible(variable: str, count: int) -> list[str]:
+    named = os.environ.get(variable, ",".join(map(str, range(count))))
+    return [number for number in named.split(",") if number not in ("", "-1")]

@@ -1,0 +1,110 @@
+"""Jobs on Slurm, through submitit. They outlive a killed coordinator, and the next adopts them."""
+
+import contextlib
+import dataclasses
+import shutil
+import subprocess
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import submitit
+
+from stoix_like.core.errors import RunError, UsageError, first_line
+from stoix_like.storage import files
+from stoix_like.sweep.engines.base import Engine, Errand
+from stoix_like.sweep.graph import Job
+from stoix_like.sweep.ledger import Ledger
+
+DEFAULT_WORKERS = 16
+QUEUE_SECONDS = 10.0  # Between questions to Slurm, whose controller is shared.
+WARNING_SECONDS = 90  # Before the time limit, in which to save.
+MAX_REQUEUES = 10_000
+
+
+@dataclass
+class Requeued:
+    errand: Errand
+
+    def __call__(self) -> int | None:
+        return self.errand()
+
+    def checkpoint(self) -> Any:
+        """submitit calls this on Slurm's warning, and requeues what it returns."""
+        self.errand.stop()
+        fresh = dataclasses.replace(self.errand)  # Without its open files.
+        return submitit.helpers.DelayedSubmission(Requeued(fresh))
+
+
+class Slurm(Engine):
+    def accelerated(self) -> bool:
+        asked = self.config.slurm
+        return bool(asked.gpus) or any("gpu" in f"{x}" for x in asked.options.items())
+
+    def open(self, ledger: Ledger, trainings: int) -> None:
+        if not shutil.which("sbatch"):
+            raise UsageError("engine=slurm needs sbatch, and this machine has none.")
+        if files.is_remote(ledger.root):
+            raise UsageError("engine=slurm needs a run_dir on a shared file system.")
+        super().open(ledger, trainings)
+        self._running: dict[str, Any] = {}
+        self._queue, self._asked_at = _queued() or set(), time.monotonic()
+
+    def start(self, job: Job) -> None:
+        folder = files.absolute(self.ledger.folder(job.id) / "slurm")
+        note = files.made(folder) / "job_id"
+        if note.exists() and (number := note.read_text()) in self._queue:
+            adopted: Any = submitit.SlurmJob(folder, number)
+            if not adopted.paths.result_pickle.exists():
+                self._running[job.id] = adopted
+                return
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_REQUEUES)
+        executor.update_parameters(**self._parameters(job))
+        try:
+            self._running[job.id] = submitted = executor.submit(Requeued(self._errand(job)))
+        except submitit.core.utils.FailedJobError as error:
+            raise RunError(f"Slurm refused {job.id}: {first_line(error)}") from error
+        files.write_whole(note, submitted.job_id)
+        self._queue.add(submitted.job_id)
+
+    def poll(self) -> dict[str, int | None]:
+        """By squeue, since submitit's own sacct needs an accounting database."""
+        if time.monotonic() - self._asked_at > QUEUE_SECONDS:
+            queued, self._asked_at = _queued(), time.monotonic()
+            self._queue = self._queue if queued is None else queued
+        endings: dict[str, int | None] = {}
+        for job_id, submitted in list(self._running.items()):
+            result = submitted.paths.result_pickle
+            if result.exists() or submitted.job_id not in self._queue:
+                endings[job_id] = None
+                with contextlib.suppress(Exception):  # Of many kinds, if it was killed.
+                    endings[job_id] = submitted.result() if result.exists() else None
+                del self._running[job_id]
+        return endings
+
+    def close(self) -> None:
+        if numbers := [submitted.job_id for submitted in self._running.values()]:
+            subprocess.run(["scancel", *numbers], capture_output=True)
+
+    def _capacity(self) -> int:
+        return DEFAULT_WORKERS
+
+    def _parameters(self, job: Job) -> dict[str, Any]:
+        asked, training = self.config.slurm, job.resource == "accelerator"
+        options = {k: x for k, x in asked.options.items() if training or "gpu" not in f"{k} {x}"}
+        return {
+            "job_name": job.id,
+            "partition": asked.partition if training else asked.cpu_partition or asked.partition,
+            "time": asked.minutes,
+            "ntasks_per_node": 1,
+            "cpus_per_task": asked.cpus if training else 1,
+            "gpus_per_node": asked.gpus if training and asked.gpus else None,
+            "signal_delay_s": min(WARNING_SECONDS, 20 * asked.minutes),
+            "additional_parameters": {"requeue": True, **options},
+        }
+
+
+def _queued() -> set[str] | None:
+    """The user's jobs that wait or run. None if Slurm does not answer."""
+    done = subprocess.run(["squeue", "--me", "-h", "-o", "%i"], capture_output=True, text=True)
+    return None if done.returncode else set(done.stdout.split())

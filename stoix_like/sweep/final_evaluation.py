@@ -1,0 +1,60 @@
+"""Scores a run's last checkpoint on episodes that none of its own evaluations played."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoix_like.config import catalogue, population
+from stoix_like.core.system import Mode
+from stoix_like.experiment.plan import make_plan
+from stoix_like.runtime import compilation
+from stoix_like.runtime.evaluator import Scores
+from stoix_like.storage import checkpoints, files
+from stoix_like.storage.run_directory import RunDirectory
+
+STREAM = 0xF1A1
+
+
+def fresh_seed(seed: int) -> int:
+    return int(np.random.SeedSequence([STREAM, seed]).generate_state(1)[0])
+
+
+def evaluate(run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, Any]:
+    """The content of evaluation.json. A member that diverged has no entry."""
+    members = population.members_in(run.read_config() or {})
+    diverged = {x["member"] for x in (run.read_info() or {})["diverged"]}
+    living = [index for index in range(len(members)) if index not in diverged]
+    if run.member(0).path.exists():
+        played = {index: next(_play(run.member(index), asked, allowed)) for index in living}
+    else:
+        played = dict(enumerate(_play(run, asked, allowed))) if living else {}
+    entries = []
+    for index in living:
+        (step, scores), seed = played[index], members[index].seed
+        if np.isfinite(mean := scores.returns.mean(dtype=np.float64)):
+            rate = {} if scores.success_rate is None else {"success_rate": scores.success_rate}
+            who = {"member": index, "seed": seed, "evaluation_seed": fresh_seed(seed), "step": step}
+            entries.append(who | {"mean_return": mean, **rate, "returns": scores.returns.tolist()})
+    how = {key: asked[key] for key in ("episodes", "greedy", "search")}
+    return {"format_version": files.FORMAT_VERSION, **how, "members": entries}
+
+
+def _play(
+    run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]
+) -> Iterator[tuple[int, Scores]]:
+    """All members at once, in the program that evaluates them in training."""
+    typed = {"run_dir": str(run.path), "allow": list(allowed), "cluster": {"detect": False}}
+    typed["eval"] = {"episodes": asked["episodes"]}
+    plan = make_plan(catalogue.find_system(asked["system"]), typed)
+    step, shapes = checkpoints.saved_steps(run.checkpoints)[-1], plan.runtime.abstract_state.params
+    params = checkpoints.restore(run.checkpoints / str(step), {"params": shapes})["params"]
+    compilation.enable_cache()
+    with contextlib.closing(plan.evaluator) as evaluator:
+        evaluator.mode = Mode(greedy=asked["greedy"], search=asked["search"])
+        seeds = jax.tree.map(fresh_seed, plan.seeds)
+        scores = evaluator.run(compilation.start(evaluator.lower(shapes)).result(), params, seeds)
+    for index in range(count := len(plan.members)):
+        yield step, Scores._make(x.reshape(count, -1)[index] for x in scores)

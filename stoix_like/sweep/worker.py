@@ -1,0 +1,67 @@
+"""One job, in its own process: python -m stoix_like.sweep.worker FOLDER JOB [CORE ...]
+
+Its exit status is 0 with a record in the ledger, 1 with an error there, or 143 after saving.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+
+from stoix_like.core.errors import RunError, UsageError, first_line
+from stoix_like.runtime.interrupts import Interrupted, Interrupts
+from stoix_like.storage import files, lock
+from stoix_like.sweep.ledger import Ledger
+
+
+def work(ledger: Ledger, job_id: str) -> int:
+    try:
+        with Interrupts().handled(), _turn(ledger, job_id):
+            job, inputs, allowed = ledger.read_order(job_id)
+            if not ledger.intact(job, inputs):  # A process from before a crash may have done it.
+                from stoix_like.sweep import duties
+
+                duties.perform(job, ledger, inputs, allowed)
+                ledger.write_record(job, inputs)
+    except Interrupted:
+        return 128 + signal.SIGTERM
+    except Exception as error:
+        traceback.print_exc()
+        known = isinstance(error, UsageError | RunError)
+        ledger.write_error(
+            job_id, str(error) if known else f"{type(error).__name__}: {first_line(error)}"
+        )
+        return 1
+    return 0
+
+
+def _turn(ledger: Ledger, job_id: str) -> contextlib.ExitStack:
+    """Waits for an earlier process on this job, which may still be saving."""
+    stack = contextlib.ExitStack()
+    while True:
+        with contextlib.suppress(UsageError):
+            stack.enter_context(lock.held(ledger.folder(job_id)))
+            return stack
+        time.sleep(0.2)
+
+
+def _stop_when_orphaned() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main(root: str, job_id: str, *cores: str) -> None:
+    if cores and hasattr(os, "sched_setaffinity"):  # Before any library starts its threads.
+        os.sched_setaffinity(0, map(int, cores))
+    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
+    status = work(Ledger(files.path_of(root)), job_id)
+    sys.stdout.flush()
+    os._exit(status)  # A compiler may still be running in the background.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
