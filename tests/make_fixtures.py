@@ -5,6 +5,7 @@ Once a format is released its folder never changes, as every later release must 
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -25,6 +26,20 @@ RUNS = {
     "vmpo": "env=gymnax/cartpole network=lstm network.memory_size=4 network.critic_head=[]",
     "ppo": "env=gymnasium/Blackjack-v1 network=separate network.critic_head=[]",
 }
+SWEEP = """\
+systems: mpo
+envs: gymnax/cartpole
+seeds: [0, 1]
+overrides:
+  total_steps: 320
+  num_envs: 4
+  network: {torso: [8], critic_head: []}
+  system: {updates: 2, batch_size: 8, buffer_size: 200, warmup_steps: 64}
+  eval: {episodes: 5, every_steps: 128}
+  checkpoint: {keep_best: 0, every_steps: 256}
+grid: {system.learning_rate: [1e-3, 3e-2]}
+evaluation: {episodes: 5}
+"""
 
 
 def observations(name):
@@ -49,4 +64,11 @@ if __name__ == "__main__":
         actions = stoix_like.load_policy(name)(observations(name))
         expected[name] = {"observations": observations(name), "actions": actions.tolist()}
     run("stoix_like", "export", "mpo", "out=export")
+    (folder / "sweep.yaml").write_text(SWEEP)
+    run("stoix_like", "sweep", "sweep.yaml", "run_dir=sweep")
+    for spare in ("sweep/report", "sweep/ledger/report"):
+        shutil.rmtree(spare)
+    for spare in ("log.txt", ".lock", "learning_curve.png"):
+        for file in list(folder.glob(f"sweep/**/{spare}")):
+            file.unlink()
     (folder / "expected.json").write_text(json.dumps(expected | {"export": expected["mpo"]}) + "\n")

@@ -1,0 +1,98 @@
+"""What can be known of accelerators without one: the TPU compiler's verdict, and bfloat16."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from stoix_like.config import catalogue, resolve
+from stoix_like.runtime import costs, placement
+from tests import support
+from tests.support import TINY, finish, launch, mpo_command
+
+
+def compile_for(system, *words):
+    """In a process of its own, which libtpu is loaded into."""
+    env = {"TPU_SKIP_MDS_QUERY": "1", "XLA_FLAGS": ""}
+    return finish(launch("-m", f"systems.{system}", *words, env=env), timeout=900)
+
+
+def test_a_slice_is_compiled_for_and_nothing_is_written():
+    status, shown, told = compile_for("mpo", *TINY, "compile_for=v5e:2x2")
+    assert (status, told) == (0, "")
+    assert "4 x TPU v5 lite" in shown
+    assert re.search(r"memory +[\d.]+ .B of 17.2 GB", shown)
+    assert re.search(r"FLOPs +[1-9]", shown)
+    assert "all-reduce" in shown
+    assert "all-gather" not in shown
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_a_misfit_is_told():
+    status, _, told = compile_for(
+        "mpo", "env=gymnax/breakout", "compile_for=v5e:2x2", "system.buffer_size=4e7"
+    )
+    assert status == 1
+    assert "does not fit" in told
+    assert "Traceback" not in told
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("system", "name"), [("mpo", "v4:2x2x1"), ("vmpo", "v6e:4x4"), ("spo", "v5e:2x4")]
+)
+def test_replay_and_environments_are_never_gathered(system, name):
+    """`python -m benchmarks.slices` does every system on every slice, and Brax too."""
+    status, shown, _ = compile_for(system, "env=gymnax/cartpole", f"compile_for={name}")
+    assert status == 0
+    gathered = re.findall(r"all-gather, of up to ([\d.]+ \w+)", shown)
+    assert gathered == (["32.8 kB"] if system == "vmpo" else [])  # A minibatch's advantages.
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("v5e", "such as v5e:2x4"), ("v5:2x4", "Did you mean"), ("v4:0x2x2", "from 1")],
+)
+def test_a_slice_that_does_not_exist_is_refused(name, cause, capsys):
+    assert mpo_command(*TINY, f"compile_for={name}") == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_flops_count_every_turn_of_a_loop_and_collectives_are_found():
+    def turn(x, _):
+        return jax.lax.cond(x[0, 0] > 0, lambda: x @ jnp.ones((5, 5)), lambda: x), None
+
+    def program(x):
+        return jax.lax.all_gather(jax.lax.scan(turn, x, length=7)[0], "data")
+
+    traced = support.on_devices(program, 4, placement.SPLIT).trace(np.ones((12, 5), np.float32))
+    assert costs.product_flops(traced.jaxpr.jaxpr) == 7 * 2 * 3 * 5 * 5
+    assert costs.collectives(traced.lower().compile()) == [("all-gather", 1, 12 * 5 * 4)]
+
+
+@pytest.mark.parametrize("env", ["gymnax/cartpole", "gymnax/breakout", "brax/ant", "gymnax/catch"])
+@pytest.mark.parametrize("name", catalogue.SYSTEMS)
+def test_every_system_has_larger_sizes_for_an_accelerator(name, env):
+    system = catalogue.find_system(name)
+    small, large = (
+        resolve.resolve(system, {"env": env, "preset": x}) for x in ("cpu", "accelerator")
+    )
+    assert large.num_envs > small.num_envs
+    assert resolve.fit_sizes(large, 16) == (large, [])
+    assert resolve.resolve(system, {"env": env, "compile_for": "v4:2x2x1"}).preset == "accelerator"
+
+
+def test_bfloat16_computes_in_it_keeps_float32_state_and_learns():
+    task = support.simulator("gymnax/cartpole")
+    network = {"compute_dtype": "bfloat16", "layer_norm": True}
+    trainer = support.Trainer(support.small("vmpo", task.spec, 16, network), task)
+    assert re.search(
+        r"dot_general.*xbf16>\) -> .*xbf16>", trainer.runtime.lower_advance().as_text()
+    )
+    state, rows = trainer.run(60)
+    assert {str(x.dtype) for x in jax.tree.leaves(state[:2])} == {"float32", "int32"}
+    assert rows["episode_return"][-20:].sum() / rows["episodes"][-20:].sum() > 60
