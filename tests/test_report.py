@@ -26,7 +26,7 @@ def made_up(
 ):
     """A run's folder, without checkpoints."""
     config = yaml.safe_load((FIXTURES / "mpo/config.yaml").read_text())
-    config |= {"seed": seed, "total_steps": 100 * len(returns) + 100 * (status != "finished")}
+    config |= {"seed": seed, "total_steps": 100 * len(returns) + 100 * (status == "running")}
     config["system"] |= {"name": system, **settings}
     config["env"]["name"] = env
     run = RunDirectory.at(name)

@@ -18,6 +18,13 @@
     network: {activation: silu}
     eval: {every_steps: 512}
 
+- envs: [gymnax/*, python/*]
+  accelerator:
+    total_steps: 500_000
+    num_envs: 128
+    system: {batch_size: 512, buffer_size: 262_144, warmup_steps: 4096}
+    eval: {every_steps: 16_384}
+
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
   settings:
     total_steps: 2_000_000

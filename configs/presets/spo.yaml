@@ -21,6 +21,13 @@
       value_scale: 30
     network: {torso: [64, 64, 64], critic_head: [], layer_norm: false}
 
+- envs: [gymnax/*, python/*]
+  accelerator:
+    total_steps: 400_000
+    num_envs: 128
+    system: {batch_size: 64, buffer_size: 32_768, warmup_steps: 4096}
+    eval: {every_steps: 16_384}
+
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
   settings:
     total_steps: 1_000_000

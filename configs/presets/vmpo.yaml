@@ -19,6 +19,12 @@
     system: {gamma: 0.95, entropy_weight: 0.1}
     eval: {every_steps: 4096}
 
+- envs: [gymnax/*, python/*]
+  accelerator:
+    total_steps: 2_000_000
+    num_envs: 256
+    eval: {every_steps: 65_536}
+
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
   settings:
     total_steps: 5_000_000
