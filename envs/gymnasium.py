@@ -53,8 +53,8 @@ def task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate: boo
     """`sample` is one that `factory` made. It is closed here."""
     with contextlib.closing(sample):
         observations, actions = (
-            _observations(sample.observation_space),
-            _actions(sample.action_space),
+            observation_space(sample.observation_space),
+            action_space(sample.action_space),
         )
         limit = sample.spec and sample.spec.max_episode_steps
         drawable = "rgb_array" in sample.metadata.get("render_modes", ())
@@ -72,15 +72,15 @@ def task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate: boo
     return HostTask(spec, functools.partial(GymnasiumInstance, factory), filmed, isolate)
 
 
-def _observations(space: gym.Space, depth: int = 0) -> Tree:
+def observation_space(space: gym.Space, depth: int = 0) -> Tree:
     if depth > MAX_NESTING:
         raise UsageError(f"the observation space is nested more than {MAX_NESTING} deep.")
     if isinstance(space, gym.spaces.Dict) and len(space):
         if not all(isinstance(key, str) for key in space):
             raise UsageError(f"the keys of a Dict observation must be text, not {list(space)}.")
-        return {key: _observations(part, depth + 1) for key, part in space.items()}
+        return {key: observation_space(part, depth + 1) for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple) and len(space):
-        return tuple(_observations(part, depth + 1) for part in space)
+        return tuple(observation_space(part, depth + 1) for part in space)
     if isinstance(space, gym.spaces.Box):
         return array_space(space.shape, space.dtype, space.low, space.high)
     if isinstance(space, gym.spaces.MultiBinary):
@@ -93,7 +93,7 @@ def _observations(space: gym.Space, depth: int = 0) -> Tree:
     )
 
 
-def _actions(space: gym.Space) -> spaces.Actions:
+def action_space(space: gym.Space) -> spaces.Actions:
     if isinstance(space, gym.spaces.Box) and space.low.size and space.dtype != bool:
         if not space.is_bounded():
             raise UsageError(f"actions need finite bounds, and {_named(space)} has none.")

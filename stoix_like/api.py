@@ -127,7 +127,9 @@ def _as_typed(settings: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if key in ("env", "env.name") and not isinstance(value, str):
             value = f"python/{_name_of_task(value)}"
-        *groups, name = f"{key}.name".split(".") if key in ("env", "network") else key.split(".")
+        *groups, name = (
+            f"{key}.name".split(".") if key in ("env", "network", "dataset") else key.split(".")
+        )
         node = functools.reduce(lambda node, group: node.setdefault(group, {}), groups, typed)
         node[name] = _plain(key, value)
     return typed

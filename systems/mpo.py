@@ -5,6 +5,8 @@ Iteration". With `system.critic=categorical` it is DMPO. Each gradient step on r
   1. fits the critic to a return bootstrapped from the target network,
   2. weights the target policy's actions by their value, within a KL budget (the E-step),
   3. fits the policy to those weights, within a second KL budget (the M-step).
+With a dataset, some of the windows are recorded ones, whose actions the policy also imitates.
+Offline all are, and imitation takes the place of steps 2 and 3.
 """
 
 import functools
@@ -19,9 +21,11 @@ import stoix_like
 from stoix_like.core.encoding import blank_action, blank_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
+from stoix_like.core.recordings import Lesson, Windows
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
+from stoix_like.core.spaces import Box
 from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
 from stoix_like.networks.actor_critic import ActorQ
 from stoix_like.networks.statistics import normalised
@@ -29,12 +33,13 @@ from stoix_like.rl import returns
 from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.critics import CategoricalCritic, Critic, ScalarCritic, Target
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
+from stoix_like.rl.imitation import ImitationConfig, imitate, unsquashed
 from stoix_like.rl.learner import Optimiser, OptStates, Params
 from stoix_like.rl.replay import Replay, ReplayConfig
 
 
 @dataclass(frozen=True)
-class MPOConfig(ReplayConfig, DualConfig):
+class MPOConfig(ImitationConfig, ReplayConfig, DualConfig):
     name: str = inherited(SystemConfig, "name", "mpo")
 
     returns: Literal["n_step", "retrace"] = setting("n_step", "The critic's target.")
@@ -131,27 +136,35 @@ class MPO(ActorCritic[MPOConfig]):
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array
     ) -> tuple[Agent, Metrics]:
+        return self.study(agent, None, key, progress)
+
+    def lesson(self, fraction: float) -> Lesson:
+        config = self.config
+        steps = (config.window_length, config.burn_in, config.sequence_length)
+        return Lesson(config.updates, round(fraction * config.batch_size), *steps)
+
+    def study(
+        self, agent: Agent, recorded: Windows | None, key: Key, progress: Array
+    ) -> tuple[Agent, Metrics]:
         optimiser = Optimiser(self.config, progress)
         update = functools.partial(self.update, optimiser, agent.buffer_state)
-        keys = jax.random.split(key, (self.config.updates, 3))
-        (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), keys)
+        inputs = (jax.random.split(key, (self.config.updates, 3)), recorded)
+        (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), inputs)
         return agent._replace(params=params, opt_states=states), metrics
 
     def update(
-        self, optimiser: Optimiser, buffer: Tree, state: tuple[Params, OptStates], keys: Key
+        self, optimiser: Optimiser, buffer: Tree, state: tuple[Params, OptStates], inputs: Tree
     ) -> tuple[tuple[Params, OptStates], Metrics]:
         """One gradient step."""
-        config, (params, opt_states) = self.config, state
-        window = self.replay.sample(buffer, keys[0])
-        # A resume abandons the episodes that it cannot restore, and no flag marks those ends.
-        abandoned = jnp.roll(window.obs.step_count == 0, -1, 0) & ~window.done
-        window = window._replace(truncated=window.truncated | abandoned)
-        window, memory = self.burnt_in(params, window)
+        config, (params, opt_states), (keys, recorded) = self.config, state, inputs
+        window, memory = self.burnt_in(params, self.windows(buffer, recorded, keys[0]))
         estimate = self.retrace_target if config.returns == "retrace" else self.n_step_target
         target = estimate(params, window, keys[1])
         params = params.with_returns(target.mean(), config.value_rate, self.critic)
         batch = self.trained(window)
+        count, offline = recorded.reward.shape[1] if recorded else 0, buffer is None
         loss = functools.partial(self.loss, params, batch, target, keys[2], memory=memory)
+        loss = functools.partial(loss, recorded=count, offline=offline)
         params, opt_states, metrics = optimiser.step(loss, params, opt_states)
         due = opt_states.gradient_steps % config.target_period == 0
         return (params.with_target_moved(config.tau * due), opt_states), metrics
@@ -165,8 +178,10 @@ class MPO(ActorCritic[MPOConfig]):
         weights: Tree,
         duals: Duals,
         memory: Tree = None,
+        recorded: int = 0,
+        offline: bool = False,
     ) -> tuple[Array, Metrics]:
-        """The whole loss, as a function of the online `weights` and `duals` alone."""
+        """As a function of the online `weights` and `duals`. The first windows are `recorded`."""
         config = self.config
         params, target = jax.lax.stop_gradient((params, target))
         memory, _ = self.unroll(params, weights, batch.obs._replace(memory=memory))
@@ -175,26 +190,53 @@ class MPO(ActorCritic[MPOConfig]):
 
         standard = target._replace(atoms=params.units.to_standard(target.atoms))
         critic_loss = self.critic.loss(q(batch.action), standard).mean()
+        loss = config.critic_weight * critic_loss
+        metrics: Metrics = {
+            "critic/target": target.mean().mean(),
+            "loss/critic": critic_loss,
+            "policy/entropy": policy.entropy().mean(),
+        }
 
         actions, log_prior = old_policy.smoothed_candidates(
             key, config.num_samples, config.exploration
         )
         scores = self.critic.mean(old_q(actions))
+        if recorded:
+            advantage = self.critic.mean(old_q(batch.action)) - (jnp.exp(log_prior) * scores).sum(0)
+            log_prob = policy.log_prob(batch.action)[:, :recorded]
+            imitation_loss, i_metrics = imitate(log_prob, advantage[:, :recorded], config)
+            loss, metrics = loss + imitation_loss, {**metrics, **i_metrics}
+        if offline:  # Nothing would correct the critic about actions that the data lacks.
+            return loss, metrics
+
         tilted, temperature_loss, e_metrics = e_step(
             scores, log_prior, duals.temperature, config.epsilon
         )
-
         policy_loss = -(tilted * policy.decoupled_log_prob(actions, old_policy)).sum(0).mean()
         kl_loss, m_metrics = constrain(policy, old_policy, duals.alpha, config)
+        metrics = {**metrics, "loss/policy": policy_loss, **e_metrics, **m_metrics}
+        return loss + temperature_loss + policy_loss + kl_loss, metrics
 
-        return config.critic_weight * critic_loss + temperature_loss + policy_loss + kl_loss, {
-            "critic/target": target.mean().mean(),
-            "loss/critic": critic_loss,
-            "loss/policy": policy_loss,
-            "policy/entropy": policy.entropy().mean(),
-            **e_metrics,
-            **m_metrics,
-        }
+    def windows(self, buffer: Tree, recorded: Windows | None, key: Key) -> Step:
+        """A batch, as [time, windows]: the recorded ones, and then the replay's."""
+        parts = [self.as_steps(recorded)] if recorded else []
+        if buffer is not None:
+            window = self.replay.sample(buffer, key)
+            # A resume abandons the episodes that it cannot restore, and no flag marks those ends.
+            abandoned = jnp.roll(window.obs.step_count == 0, -1, 0) & ~window.done
+            parts.append(window._replace(truncated=window.truncated | abandoned))
+        size = parts[-1].reward.shape[1]
+        return jax.tree.map(lambda *x: jnp.concatenate(x, 1)[:, :size], *parts)
+
+    def as_steps(self, recorded: Windows) -> Step:
+        """Whoever acted is unknown: Retrace becomes tree backup, or for a Gaussian one step."""
+        obs, action, reward, done, truncated, next_obs = recorded
+        memory = jax.tree.map(lambda x: jnp.zeros(reward.shape + x.shape), self.blank_memory())
+        continuous = isinstance(self.spec.actions, Box)
+        log_prob = jnp.full_like(reward, jnp.inf if continuous else 0)
+        action = unsquashed(action) if continuous else action
+        obs = obs._replace(memory=memory)
+        return Step(obs, action, log_prob, reward, done, truncated, next_obs)
 
     def n_step_target(self, params: Params, window: Step, key: Key) -> Target:
         ends = (window.done, window.truncated)

@@ -127,3 +127,7 @@
 - envs: ["*"]
   memory:  # A memory learns only from what lies within one window.
     system: {sequence_length: 8, burn_in: 4, batch_size: 32}
+  offline:
+    total_steps: 20_000
+    system: {anneal: true, batch_size: 256}
+    eval: {every_steps: 2048}

@@ -16,9 +16,18 @@ from omegaconf import OmegaConf
 
 from stoix_like.core.errors import UsageError
 
-NAMED = ("env", "network", "system")  # `env=X` is short for `env.name=X`.
+NAMED = ("env", "network", "system", "dataset")  # `env=X` is short for `env.name=X`.
 # Never read as a number or a list.
-TEXT = ("run_dir", "init_from", "log.wandb_project", "checkpoint", "out", "video", "bounds")
+TEXT = (
+    "run_dir",
+    "init_from",
+    "log.wandb_project",
+    "checkpoint",
+    "out",
+    "video",
+    "bounds",
+    "dataset",
+)
 MAX_NESTING = 8
 
 

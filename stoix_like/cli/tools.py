@@ -19,6 +19,7 @@ VERBS = {
     "evaluate": "Score a policy, and film it.",
     "inspect": "List the arrays of any Orbax checkpoint.",
     "export": "Write a policy alone, for Python or for ONNX.",
+    "record": "Write a policy's episodes as a Minari dataset.",
     "sweep": "Run or resume the benchmark that a file describes.",
     "report": "Make a page, figures and tables from runs and sweeps.",
 }

@@ -1,7 +1,7 @@
 """Finds systems and tasks by name. Each is imported only when it is asked for."""
 
 import importlib
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from stoix_like.config.schema import EnvConfig
 from stoix_like.core import user_code
 from stoix_like.core.encoding import blank_action
 from stoix_like.core.environment import HostTask
-from stoix_like.core.errors import RunError, UsageError, first_line, unknown
+from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import System
 
@@ -70,6 +70,12 @@ def make_task(config: EnvConfig) -> Task:
     if (limit := task.spec.time_limit) is not None and limit < 1:
         raise UsageError(f"env.kwargs gives {config.name} a time limit of {limit} steps.")
     return task
+
+
+def minari_adapter(asked: str) -> Any:
+    for module in ("minari", "h5py"):
+        require_extra("minari", module, asked)
+    return importlib.import_module("stoix_like.envs.minari")
 
 
 def _trace_a_step(simulator: Simulator) -> None:

@@ -14,7 +14,7 @@ import jax
 
 from stoix_like.config import catalogue, population, presets
 from stoix_like.config.presets import Layer
-from stoix_like.config.schema import EnvConfig, RunConfig
+from stoix_like.config.schema import DatasetConfig, EnvConfig, RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.names import names_task
@@ -24,10 +24,11 @@ from stoix_like.core.system import System
 # These change neither the learner state nor the experiment, so a resume may change them.
 ADJUSTABLE = (
     *("total_steps", "run_dir", "stop_at_return", "allow", "compile_for"),
-    *("eval.", "checkpoint.", "log.", "actors.", "cluster."),
+    *("eval.", "checkpoint.", "log.", "actors.", "cluster.", "dataset.download"),
 )
 # Scores with and without search could not be ranked together, and the lag is part of the state.
 FIXED = ("eval.search", "actors.lag")
+SHORT = ("env", "network", "system", "dataset")
 
 
 def name_of(system: type[System]) -> str:
@@ -58,7 +59,9 @@ def resolve(
     typed = _long_form(typed)
     refuse_unknown_keys(typed, RunConfig(system=system.Config()))
     choices = {
-        key: typed[key] for key in ("env", "network", "preset", "compile_for") if key in typed
+        key: typed[key]
+        for key in ("env", "network", "dataset", "preset", "compile_for")
+        if key in typed
     }
     chosen = parse_run(system, choices)
     named = (
@@ -79,10 +82,14 @@ def resolve(
     preset = chosen.preset or ("cpu" if on_cpu else "accelerator")
     own = [inherited or {}, *named, typed]
     recurrent = parse_run(system, *({"network": x.get("network", {})} for x in own)).network.memory
-    sections = [preset, "memory"] if recurrent else [preset]
+    if chosen.dataset != DatasetConfig() and not chosen.dataset.name:
+        raise UsageError("dataset.* has no effect without dataset=ID.")
+    cases = {"memory": recurrent, "dataset": chosen.dataset.name, "offline": chosen.dataset.offline}
+    sections = [preset, *filter(cases.get, cases)]
     tuned = presets.tuned_layers(name_of(system), chosen.env.name, *sections)
     config = parse_run(system, *tuned, *own, {"preset": preset})
     config = dataclasses.replace(config, init_from=_portable(config.init_from))
+    config = replaced(config, "dataset.name", _portable(config.dataset.name))
     return dataclasses.replace(config, anneal_steps=config.anneal_steps or config.total_steps)
 
 
@@ -138,6 +145,9 @@ def _resumed(config: RunConfig, saved: RunConfig) -> RunConfig:
         config = replaced(config, "env.name", saved.env.name)
     if _last_part(config.init_from) == _last_part(saved.init_from):  # It may have moved since.
         config = replaced(config, "init_from", saved.init_from)
+    if config.dataset.name and saved.dataset.name:  # Its checksum tells whether it is the same.
+        saved = replaced(saved, "dataset.name", name := _portable(config.dataset.name))
+        config = replaced(config, "dataset.name", name)
     changes = [
         f"{key}={new} (it has {old})"
         for (key, new, _), (_, old, _) in zip(walk(config), walk(saved), strict=True)
@@ -167,12 +177,12 @@ def refuse_unknown_keys(values: Layer, defaults: RunConfig) -> None:
     for key, _ in dotted(values):
         if key not in known and key not in groups and not key.startswith(unchecked):
             elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-            raise unknown("key", key, [*known, "env", "network"], nearest=elsewhere)
+            raise unknown("key", key, [*known, *SHORT], nearest=elsewhere)
 
 
 def _long_form(layer: Layer) -> Layer:
-    """`env: X` is short for `env: {name: X}`, and likewise for the network and the system."""
-    short = [k for k in ("env", "network", "system") if not isinstance(layer.get(k, {}), Mapping)]
+    """`env: X` is short for `env: {name: X}`, and likewise for the others."""
+    short = [k for k in SHORT if not isinstance(layer.get(k, {}), Mapping)]
     return {**layer, **{key: {"name": layer[key]} for key in short}}
 
 

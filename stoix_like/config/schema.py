@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import group, setting
 from stoix_like.core.system import NetworkConfig, SystemConfig
 from stoix_like.runtime.actors_config import ActorsConfig
@@ -63,6 +64,22 @@ class LogConfig:
     wandb_project: str = setting("stoix-like", "The Weights & Biases project.")
 
 
+@dataclass(frozen=True)
+class DatasetConfig:
+    name: str | None = setting(None, "A Minari id or folder to learn from, typed as `dataset=ID`.")
+    offline: bool = setting(False, "Learn from it alone. Steps are then gradient steps.")
+    fraction: float = setting(0.5, "Otherwise, its share of every batch.", above=0, most=1)
+    statistics: Literal["moments", "quantiles", "running"] = setting(
+        "moments", "Of observations: its mean and deviation, its 1% and 99% quantiles, or not its."
+    )
+    memory_mb: int = setting(256, "The most of it that a process holds at once.", least=1)
+    download: bool = setting(False, "Fetch it from Minari's remote if it is not here.")
+
+    def __post_init__(self) -> None:
+        if self.offline and self.statistics == "running":
+            raise UsageError("dataset.statistics=running needs interaction: it cannot be offline.")
+
+
 C = TypeVar("C", bound=SystemConfig)
 
 
@@ -103,11 +120,16 @@ class RunConfig(Generic[C]):
     env: EnvConfig = EnvConfig()
     system: C
     network: NetworkConfig = NetworkConfig()
+    dataset: DatasetConfig = DatasetConfig()
     actors: ActorsConfig = ActorsConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def step_unit(self) -> str:
+        return "gradient steps" if self.dataset.offline else "environment steps"
 
     def as_saved(self) -> dict[str, Any]:
         """Without where the run happens to be, and without whom its owner trusts."""

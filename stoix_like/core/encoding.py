@@ -40,6 +40,35 @@ def observe(spec: EnvSpec, raw: Tree, mask: Any, step_count: Any, xp: Any = jnp)
     )
 
 
+def revealed(spec: EnvSpec, obs: Observation) -> Tree:
+    """The inverse of `observe`, in NumPy."""
+    batch, raw = obs.step_count.shape, {}
+    view, images = np.reshape(obs.agent_view, (*batch, -1)), list(obs.images or ())
+    categories = np.asarray(obs.categories)
+    for path, part in spaces.parts(spec.observations):
+        if isinstance(part, Numbers):
+            value, view = np.split(view, [part.size], -1)
+        elif isinstance(part, Image):
+            value = np.asarray(images.pop(0))
+        else:
+            value, categories = np.split(categories, [len(part.sizes)], -1)
+            value = value + np.array(part.starts, np.int64)
+        raw[path] = value.reshape((*batch, *part.shape))
+    return spaces.map_parts(lambda path, _: raw[path], spec.observations)
+
+
+def from_own_units(space: Actions, action: np.ndarray) -> np.ndarray:
+    """The inverse of `in_own_units`, for a batch. What lies beyond a Box is clipped."""
+    if isinstance(space, Discrete):
+        return (action.reshape(-1) - space.start).astype(np.int32)
+    if isinstance(space, MultiDiscrete):
+        return (action.reshape(len(action), -1) - space.starts).astype(np.int32)
+    middle, half = space.high / 2 + space.low / 2, space.high / 2 - space.low / 2
+    half = half + 0.5 if np.issubdtype(space.low.dtype, np.integer) else np.where(half, half, 1)
+    scaled = (action.reshape(-1, *space.shape) - middle) / half
+    return np.clip(scaled, -1, 1).reshape(len(action), -1).astype(np.float32)
+
+
 def in_own_units(space: Actions, action: Any, xp: Any = jnp) -> Any:
     """From indices, or from a vector in [-1, 1]."""
     if isinstance(space, Discrete):

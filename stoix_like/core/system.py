@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from stoix_like.core.environment import EnvSpec
+from stoix_like.core.recordings import Lesson, Windows
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import float_settings, group, setting
 from stoix_like.core.simulator import World
@@ -132,6 +133,16 @@ class System(Player, Generic[C]):
         `key` differs between devices. `progress` runs from 0 to 1 over the annealing schedule.
         A metric is a scalar, or a vector with an entry for each gradient step.
         """
+
+    def lesson(self, fraction: float) -> Lesson | None:
+        """What it wants of a dataset that fills `fraction` of its batches, if it can use one."""
+        return None
+
+    def study(
+        self, agent: Agent, recorded: Windows, key: Key, progress: Array
+    ) -> tuple[Agent, Metrics]:
+        """In the place of `learn` where there is a dataset. Offline, `agent` has no buffer."""
+        raise NotImplementedError
 
     @property
     def warmup_rollouts(self) -> int:

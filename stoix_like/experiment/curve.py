@@ -12,7 +12,7 @@ from stoix_like.storage.metrics import Line
 MAX_LABELS = 10
 
 
-def draw(lines: list[Line], title: str, points: dict[str, list[int]]) -> bytes:
+def draw(lines: list[Line], title: str, unit: str, points: dict[str, list[int]]) -> bytes:
     """As a PNG. `points` has the members at each point of a grid."""
     figure = Figure(figsize=(7, 4.2), dpi=120)
     figure.subplots_adjust(left=0.12, right=0.97, bottom=0.12, top=0.92)
@@ -22,7 +22,7 @@ def draw(lines: list[Line], title: str, points: dict[str, list[int]]) -> bytes:
     else:
         _draw_one(axes, lines)
     axes.set_title(title, parse_math=False)
-    axes.set(xlabel="environment steps", ylabel="episode return", xlim=(0, None))
+    axes.set(xlabel=unit, ylabel="episode return", xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)

@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Sequence
 
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.records import LearnerState
+from stoix_like.core.records import LearnerState, Tree
+from stoix_like.data.loader import Loader
 from stoix_like.experiment import provenance, resuming, sinks, summary
 from stoix_like.experiment.console import Console, duration
 from stoix_like.experiment.loop import Loop
 from stoix_like.experiment.plan import Plan
-from stoix_like.runtime import compilation, hosts
+from stoix_like.networks.statistics import Moments
+from stoix_like.runtime import compilation, hosts, placement
 from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
 from stoix_like.storage import metrics
 from stoix_like.storage.run_directory import RunDirectory
@@ -83,8 +85,9 @@ class Launch:
     def _introduce(self) -> None:
         if resuming_at := f" (resuming at step {self.loop.step:,})" if self.loop.step else "":
             self._describe()
+        unit = self.plan.config.step_unit.removeprefix("environment ")
         self.console.table(
-            f"{self.plan.title}, {self.plan.config.total_steps:,} steps",
+            f"{self.plan.title}, {self.plan.config.total_steps:,} {unit}",
             {**self.plan.overview(), "run_dir": f"{self.directory.path}{resuming_at}"},
         )
         for notice in filter(None, [*self.plan.notices, compilation.enable_cache()]):
@@ -125,6 +128,8 @@ class Launch:
                 shapes = plan.runtime.members.one(state.params)
                 params = transfer.adopted(plan.source, plan.config, state.params, shapes)
                 return plan.runtime.with_params(state, params)
+            if plan.loader and plan.config.dataset.statistics != "running":
+                return plan.runtime.with_params(state, _with_statistics(state.params, plan.loader))
             return state
 
         return first_state
@@ -159,3 +164,10 @@ class Launch:
             self.console.table(
                 heading, summary.rows(self.plan, self.directory, self.command, status, lines)
             )
+
+
+def _with_statistics(params: Tree, loader: Loader) -> Tree:
+    if (running := getattr(params, "observation_stats", None)) is None:
+        return params
+    fixed = placement.in_place_of(running, Moments.fixed(*loader.statistics))
+    return params._replace(observation_stats=fixed)

@@ -200,6 +200,7 @@ class Loop:
             **self.standings.to_json(),
             "learning_from": int(runtime.controls.warmup),
             "has_replay": config.checkpoint.replay,
+            "dataset": self.plan.loader and self.plan.loader.position(self.iteration),
             # With these a checkpoint can be evaluated even away from its run.
             "system": catalogue.system_name(type(runtime.system)),
             "spec": self.plan.task.spec.to_json(),

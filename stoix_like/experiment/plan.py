@@ -21,11 +21,14 @@ from stoix_like.core.records import Tree
 from stoix_like.core.settings import walk
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, System
+from stoix_like.data.loader import Loader, lesson_of
 from stoix_like.experiment import sinks
 from stoix_like.runtime import choice, cluster, hosts
 from stoix_like.runtime.base import Runtime
 from stoix_like.runtime.evaluator import Evaluator
+from stoix_like.runtime.feed import Feed
 from stoix_like.runtime.members import ALONE, Members
+from stoix_like.runtime.offline import Offline
 from stoix_like.runtime.placement import make_mesh, skip_absent_tpu
 from stoix_like.storage.run_directory import RunDirectory
 
@@ -43,6 +46,7 @@ class Plan:
     runtime: Runtime
     evaluator: Evaluator
     source: "SavedPolicy | None"  # Of the first weights.
+    loader: Loader | None
     notices: list[str]
 
     @property
@@ -101,6 +105,7 @@ class Plan:
         task += [f"time limit {spec.time_limit:,}"] if spec.time_limit else []
         task += [f"{spec.backend} back end"] if spec.backend else []
         sizes = [(key, size) for key, size, declared in walk(config) if declared.get("split")]
+        sizes = [x for x in sizes if not config.dataset.offline or x[0].endswith("batch_size")]
         actions = "greedy" if config.eval.greedy else "sampled"
         torso = network.module or " x ".join(map(str, network.torso))
         torso += f" and {network.memory.upper()} {network.memory_size}" if network.memory else ""
@@ -109,6 +114,7 @@ class Plan:
             "task": "; ".join(task),
             "devices": f"{len(self.devices)} x {self.devices[0].device_kind}{processes}",
             **self.runtime.overview(),
+            **({"dataset": str(self.loader)} if self.loader else {}),
             "sizes": ", ".join(f"{key.rpartition('.')[2]} {size:,}" for key, size in sizes),
             "network": f"{'shared torso' if network.shared else 'two torsos'} {torso};"
             f" learner state {_bytes(self.runtime.abstract_state) / 1e6:,.1f} MB",
@@ -173,7 +179,16 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
     schedule = config.anneal_steps or config.total_steps
     mode = Mode(greedy=config.eval.greedy, search=config.eval.search)
     parts, actors, asked = (instance, task, mesh), config.actors, config.eval
-    runtime = choice.runtime(*parts, schedule, actors, chosen.acting_devices, members)
+    loader = None
+    if config.dataset.name:
+        seeds = [x.seed for x in (everyone if members.shape else [first])]
+        lesson = lesson_of(instance, config.dataset, mesh.size)
+        loader = Loader(config.dataset, task.spec, lesson, seeds)
+    if loader and config.dataset.offline:
+        runtime: Runtime = Offline(instance, loader.lesson.updates, mesh, schedule, members)
+    else:
+        runtime = choice.runtime(*parts, schedule, actors, chosen.acting_devices, members)
+    runtime.feed = Feed(loader.batches, loader.shapes, mesh, members) if loader else None
     evaluator = choice.evaluator(*parts, asked.episodes, mode, asked.max_steps, actors, members)
     notices = list(chosen.notices)
     if source:
@@ -183,7 +198,7 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
         notices.append(f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after.")
     if not config.checkpoint.replay and runtime.abstract_state.buffer_state is not None:
         notices.append("Warning: checkpoints leave out the replay, so a resume will not be exact.")
-    plan = Plan(config, task, runtime, evaluator, source, notices)
+    plan = Plan(config, task, runtime, evaluator, source, loader, notices)
     if not config.compile_for:
         _require_room(plan)
     return plan

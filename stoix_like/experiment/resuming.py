@@ -53,6 +53,8 @@ def _read(plan: Plan, checkpoint: Path) -> Start:
     progress: dict[str, Any] = checkpoints.read_progress(checkpoint)
     runtime, template = plan.runtime, plan.runtime.abstract_state
     start = Start(Standings.from_json(progress), progress["step"], wall_s=progress["wall_s"])
+    if plan.loader:
+        plan.loader.require_same(progress["dataset"])
     start.learning_from = progress["learning_from"]
     start.lacks_replay = template.buffer_state is not None and not progress["has_replay"]
     if start.lacks_replay:

@@ -14,7 +14,8 @@ from stoix_like.storage.run_directory import RunDirectory
 def draw(plan: Plan, directory: RunDirectory, lines: list[Line]) -> None:
     from stoix_like.experiment import curve  # Matplotlib is slow to import.
 
-    files.write_whole(directory.curve, curve.draw(lines, plan.title, _points(plan)))
+    picture = curve.draw(lines, plan.title, plan.config.step_unit, _points(plan))
+    files.write_whole(directory.curve, picture)
 
 
 def rows(

@@ -31,6 +31,8 @@ def train(
         with Interrupts().handled() as interrupts, trees.quiet():
             plan = hosts.agreed(lambda: make_plan(system, typed, devices))
             _require_same_settings(plan)
+            if plan.loader:
+                plan.loader.prepare()
             directory = _directory(plan)
             with directory.claimed() as confirm_lock, contextlib.closing(plan.evaluator):
                 if plan.one_by_one:

@@ -20,6 +20,11 @@ class Moments(NamedTuple):
     def initial(cls, shape: tuple[int, ...] = ()) -> Self:
         return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
+    @classmethod
+    def fixed(cls, mean: Tree, deviation: Tree) -> Self:
+        """As if from so many batches that no more can move them."""
+        return cls._make((1e30, mean, deviation**2))
+
     def updated(self, batch: Array, min_rate: Array | float = 0.0) -> "Moments":
         """Takes in a batch from every device. Old batches fade at `min_rate`, if that is above 0.
 

@@ -2,27 +2,41 @@
 
 import contextlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy.special import stdtrit
 
-from stoix_like.core.environment import HostTask
+from stoix_like.config.schema import EnvConfig
+from stoix_like.core.environment import EnvSpec, HostTask
 from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.records import Tree
 from stoix_like.core.system import Mode, System
 from stoix_like.policies import opening, video
-from stoix_like.policies.request import EvaluateRequest, acting_settings
+from stoix_like.policies.request import EvaluateRequest, PlayRequest, acting_settings
+from stoix_like.policies.saved import SavedPolicy
 from stoix_like.runtime import choice, compilation, placement
 from stoix_like.runtime.actors_config import ActorsConfig
+from stoix_like.runtime.evaluator import Evaluator
 from stoix_like.runtime.interrupts import Interrupts, in_background
 
 
-def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
-    film = video.destination(request.video) if request.video else None
+class Stage(NamedTuple):
+    """A saved policy that is ready to play."""
+
+    saved: SavedPolicy
+    env: EnvConfig
+    spec: EnvSpec
+    evaluator: Evaluator
+    params: Tree
+    seed: int
+
+
+def stage(path: str, request: PlayRequest, devices: int | None = None) -> Stage:
     make_task = opening.task_maker(request, path)
     saved = opening.open_policy(path, request, make_task)
-    player, (_, task) = saved.player, make_task(saved.env)
+    player, (env, task) = saved.player, make_task(saved.env)
     if task.spec.signature != player.spec.signature:
         raise UsageError(
             f"env={task.spec.id} has {task.spec.signature},"
@@ -32,12 +46,22 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
         raise UsageError(f"search=true needs an SPO checkpoint and a JAX task, and {path} is not.")
 
     compilation.enable_cache()
-    mesh, mode = placement.make_mesh(jax.devices()), Mode(False, request.greedy, request.search)
+    mesh, mode = (
+        placement.make_mesh(jax.devices()[:devices]),
+        Mode(False, request.greedy, request.search),
+    )
     episodes = request.episodes or saved.evaluation.episodes
     cap = request.max_steps or saved.evaluation.max_steps
     seed = saved.seed if request.seed is None else request.seed
     params = jax.device_put(saved.params, placement.everywhere(mesh))
     evaluator = choice.evaluator(player, task, mesh, episodes, mode, cap, ActorsConfig())
+    return Stage(saved, env, task.spec, evaluator, params, seed)
+
+
+def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
+    film = video.destination(request.video) if request.video else None
+    saved, _, spec, evaluator, params, seed = stage(path, request)
+    player = saved.player
     with Interrupts().handled() as interrupts, contextlib.closing(evaluator):
         program = interrupts.wait(compilation.start(evaluator.lower(params)))
         if film:
@@ -49,8 +73,8 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
     searched = acting_settings(player.config) if isinstance(player, System) else {}
     return {
         "system": saved.system,
-        "env": task.spec.id,
-        "backend": task.spec.backend,
+        "env": spec.id,
+        "backend": spec.backend,
         "step": saved.step,
         "seed": seed,
         "greedy": request.greedy,

@@ -63,7 +63,7 @@ class StartRequest(Request):
 
 
 @dataclass(frozen=True)
-class EvaluateRequest(Request):
+class PlayRequest(Request):
     episodes: int | None = setting(
         None, "How many. Default: as in the run's own evaluations.", least=1, most=MAX_EPISODES
     )
@@ -76,7 +76,6 @@ class EvaluateRequest(Request):
     max_steps: int | None = setting(
         None, "Cap on an episode's length, as `eval.max_steps`.", least=1
     )
-    video: str | None = setting(None, "Film the first episode into a .gif, .mp4 or .html file.")
 
     def search_settings(self, system: type[System]) -> dict[str, Any]:
         """Those that were typed, checked."""
@@ -92,6 +91,11 @@ class EvaluateRequest(Request):
                     f"system.{key} has no effect on the bare network. Add search=true."
                 )
         return self.system
+
+
+@dataclass(frozen=True)
+class EvaluateRequest(PlayRequest):
+    video: str | None = setting(None, "Film the first episode into a .gif, .mp4 or .html file.")
 
 
 def acting_settings(config: SystemConfig) -> Mapping[str, Any]:

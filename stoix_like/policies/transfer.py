@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax
-import numpy as np
 
 from stoix_like.config.schema import RunConfig
 from stoix_like.core.errors import UsageError
 from stoix_like.core.records import Tree
 from stoix_like.policies.saved import SavedPolicy
 from stoix_like.rl.learner import Params
+from stoix_like.runtime import placement
 from stoix_like.storage import layout
 
 
@@ -66,12 +66,7 @@ def adopted(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Param
         observation_stats=network.observation_stats,
         value_stats=network.value_stats if critic else fresh.value_stats,
     )
-
-    def place(new: Any, old: jax.Array) -> jax.Array:
-        whole = np.broadcast_to(jax.device_get(new), old.shape).copy()
-        return jax.device_put(whole, old.sharding, may_alias=False)
-
-    return jax.tree.map(place, params, fresh)
+    return placement.in_place_of(fresh, params)
 
 
 def _critic_fits(source: SavedPolicy, config: RunConfig, ours: Params) -> bool:

@@ -49,7 +49,9 @@ def _figures(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
     if analysis.improvements:
         yield "improvement", _improvement(analysis)
     if analysis.envs:
-        yield "curves_steps", _curves(analysis, "step", "environment steps")
+        offline = any(result.config.get("dataset.offline") for result in analysis.results)
+        unit = "steps (offline: updates)" if offline else "environment steps"
+        yield "curves_steps", _curves(analysis, "step", unit)
         yield "curves_time", _curves(analysis, "wall_s", "seconds")
 
 
@@ -57,7 +59,10 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
     envs = analysis.envs[:MAX_PANELS]
     columns = 2 if len(envs) == 4 else min(len(envs), 3)
     rows = math.ceil(len(envs) / columns)
-    figure, handles = Figure(figsize=(min(4.8 * columns + 0.3, 9.9), (2.6 if columns > 2 else 3.1) * rows + 0.5)), {}
+    figure, handles = (
+        Figure(figsize=(min(4.8 * columns + 0.3, 9.9), (2.6 if columns > 2 else 3.1) * rows + 0.5)),
+        {},
+    )
     for number, env in enumerate(envs, 1):
         axes = figure.add_subplot(rows, columns, number, title=env, xlabel=unit)
         for system in analysis.systems:

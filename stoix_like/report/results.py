@@ -22,7 +22,7 @@ Status = Literal["finished", "diverged", "failed", "unfinished", "missing"]
 MAX_DEPTH = 3  # At which runs and sweeps are looked for in a folder.
 # These do not make a run another method.
 _INCIDENTAL = ("seed", "num_seeds", "grid", "anneal_steps", "preset", "network.name")
-_INCIDENTAL += ("eval.e", "eval.max", "checkpoint.", "log.", "actors.")  # type: ignore[assignment]
+_INCIDENTAL += ("eval.e", "eval.max", "checkpoint.", "log.", "actors.", "dataset.download")  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

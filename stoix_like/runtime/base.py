@@ -13,9 +13,11 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.core.collectives import AXIS
+from stoix_like.core.recordings import Windows
 from stoix_like.core.records import Agent, Key, LearnerState, Rollout, Tree
 from stoix_like.core.system import System
 from stoix_like.runtime import report
+from stoix_like.runtime.feed import Feed
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.report import Report
 
@@ -31,6 +33,9 @@ class Controls(NamedTuple):
     warmup: Tree  # The number of the first iteration that learns.
     schedule: Tree  # Iterations over which `progress` goes from 0 to 1.
 
+    def progress(self, iteration: Array) -> Array:
+        return jnp.minimum(iteration / self.schedule, 1)
+
 
 class Runtime(ABC):
     """An iteration is one rollout and one learning phase.
@@ -40,17 +45,21 @@ class Runtime(ABC):
     """
 
     abstract_state: LearnerState  # Shapes and shardings. A leaf without a sharding is on the host.
+    feed: Feed | None = None  # Of a run with a dataset. It is set before anything is traced.
 
     def __init__(
         self, system: System, mesh: Mesh, anneal_steps: int, members: Members = ALONE
     ) -> None:
         self.system, self.mesh, self.members = system, mesh, members
-        self.steps_per_iteration = system.num_envs * system.config.rollout_length
         self.controls = Controls(
             floats=members.floats(system.floats),
             warmup=np.int32(system.warmup_rollouts),
             schedule=np.float32(anneal_steps / self.steps_per_iteration),
         )
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.system.num_envs * self.system.config.rollout_length
 
     def overview(self) -> dict[str, str]:
         """Rows for the table of the set-up."""
@@ -82,7 +91,8 @@ class Runtime(ABC):
         self, state: LearnerState, first: int, say: Callable[[str], None]
     ) -> Iterator[None]:
         """The block in which `advance` is called, going on from `state` and iteration `first`."""
-        yield
+        with self.feed.running(first) if self.feed else contextlib.nullcontext():
+            yield
 
     @abstractmethod
     def advance(
@@ -98,6 +108,11 @@ class Runtime(ABC):
         A long wait calls `check`. If that or a task raises, `state` is left as it was.
         """
 
+    @property
+    def _recorded(self) -> tuple[Tree, Tree]:
+        """The shapes of an iteration's recorded windows, and how they are split."""
+        return (self.feed.abstract, self.feed.spec) if self.feed else (None, None)
+
     def _keys(self, key: Key) -> tuple[Key, Key, Key]:
         """The state's next key, and this device's keys for acting and for learning."""
         keys = jax.random.split(key, 1 + 2 * self.mesh.size)
@@ -105,15 +120,23 @@ class Runtime(ABC):
         return keys[0], act_key, learn_key
 
     def _learn(
-        self, agent: Agent, rollout: Rollout, key: Key, controls: Controls, iteration: Array
+        self,
+        agent: Agent,
+        rollout: Rollout,
+        recorded: Windows | None,
+        key: Key,
+        controls: Controls,
+        iteration: Array,
     ) -> tuple[Agent, Report]:
         system = self.system.with_floats(controls.floats)
         agent = system.remember(agent, rollout)
 
         @jax.jit
         def learn(agent: Agent) -> tuple[Agent, Report]:
-            progress = jnp.minimum(iteration / controls.schedule, 1)
-            agent, metrics = system.learn(agent, rollout, key, progress)
+            if recorded is None:
+                agent, metrics = system.learn(agent, rollout, key, controls.progress(iteration))
+            else:
+                agent, metrics = system.study(agent, recorded, key, controls.progress(iteration))
             return agent, report.of_learning(metrics)
 
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])

@@ -1,6 +1,7 @@
 """Scores a policy on whole episodes, in a compiled program that shares nothing with training."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
 from stoix_like.core.collectives import AXIS
+from stoix_like.core.encoding import in_own_units
 from stoix_like.core.environment import Camera
 from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.simulator import Simulator, World
@@ -22,6 +24,7 @@ from stoix_like.runtime import placement
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.placement import SHARED
 
+SIDE_BY_SIDE = 16  # Episodes, where the host follows every step.
 STREAM = 0xE7A1  # Sets evaluation's keys apart from those that training draws from the same seed.
 
 
@@ -46,6 +49,14 @@ class Scene(NamedTuple):
     state: Tree  # The task's own, for its camera.
     obs: Observation
     score: float  # The return so far.
+
+
+class Moves(NamedTuple):
+    """A step in some episodes, or else their start. Each field has a row for each of them."""
+
+    numbers: np.ndarray
+    obs: Observation  # After the step.
+    step: tuple[np.ndarray, ...] = ()  # The action in its own units, the reward and the two flags.
 
 
 @dataclass
@@ -73,6 +84,10 @@ class Evaluator(ABC):
         self, program: Compiled, params: Tree, seed: int
     ) -> tuple[Camera | None, Iterator[Scene]]:
         """The first episode, step by step."""
+
+    @abstractmethod
+    def transcribe(self, params: Tree, seed: int) -> Iterator[Moves]:
+        """The episodes of `run`, a few at a time."""
 
     def close(self) -> None:
         return None
@@ -115,6 +130,18 @@ class SimulatedEvaluator(Evaluator):
 
         return getattr(self.simulator.env, "camera", lambda: None)(), scenes()
 
+    def transcribe(self, params: Tree, seed: int) -> Iterator[Moves]:
+        begin = jax.jit(jax.vmap(self._begin, (None, 0)))
+        turn = jax.jit(jax.vmap(self._turn, (None, None, 0)))
+        for first in range(0, self.episodes, size := min(self.episodes, SIDE_BY_SIDE)):
+            numbers = np.arange(first, first + size, dtype=np.uint32)
+            play, step, live = begin(np.uint32(seed), numbers), (), numbers < self.episodes
+            while live.any():
+                obs, step, scores = jax.device_get((play.obs, step, play.scores))
+                yield jax.tree.map(operator.itemgetter(live), Moves(numbers, obs, step))
+                live = live & scores.unfinished & (scores.lengths < self.cap)
+                play, step = turn(params, self.player.floats, play)
+
     def _arguments(self, seed: Tree) -> tuple[Tree, ...]:
         return self.members.floats(self.player.floats), self.members.seeds(seed), np.int32(self.cap)
 
@@ -141,6 +168,9 @@ class SimulatedEvaluator(Evaluator):
         )
 
     def _step(self, params: Tree, floats: Mapping[str, Array], play: _Play) -> _Play:
+        return self._turn(params, floats, play)[0]
+
+    def _turn(self, params: Tree, floats: Mapping[str, Array], play: _Play) -> tuple[_Play, tuple]:
         player, world = self.player.with_floats(floats), World(self.simulator, play.state)
         key, act_key, step_key = jax.random.split(play.key, 3)
         action, _ = player.act(params, play.obs, act_key, self.mode, world)
@@ -150,6 +180,7 @@ class SimulatedEvaluator(Evaluator):
         returns += jnp.where(live, timestep.reward, 0)
         if timestep.extras is not None:
             success = jnp.where(live, timestep.extras, success)
-        return _Play(
-            state, obs, key, Scores(returns, lengths + live, live & ~timestep.last, success)
-        )
+        scores = Scores(returns, lengths + live, live & ~timestep.last, success)
+        played = in_own_units(self.simulator.spec.actions, action)
+        step = (played, timestep.reward, timestep.terminated, timestep.truncated)
+        return _Play(state, obs, key, scores), step

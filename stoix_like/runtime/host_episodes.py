@@ -22,6 +22,7 @@ class Stepped(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     success: np.ndarray
+    action: np.ndarray  # In its own units.
 
 
 def episode_seed(*entropy: int) -> int:
@@ -58,9 +59,8 @@ class HostEpisodes:
         obs = obs._replace(memory=_rows(memory, numbers))
         self._update(numbers, obs, self.score[numbers] + reward)
         terminated = terminated > 0
-        return Stepped(
-            obs, reward, terminated, (truncated > 0) & ~terminated, success.astype(np.int8)
-        )
+        truncated = (truncated > 0) & ~terminated
+        return Stepped(obs, reward, terminated, truncated, success.astype(np.int8), played)
 
     def _observed(self, parts: list[np.ndarray], mask: np.ndarray, count: Tree) -> Observation:
         by_path = dict(zip(self._paths, parts, strict=True))

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from stoix_like.core.environment import Camera, HostTask
 from stoix_like.core.records import Observation, Tree
 from stoix_like.runtime import hosts
 from stoix_like.runtime.actors_config import ActorsConfig
-from stoix_like.runtime.evaluator import STREAM, Evaluator, Scene, Scores
+from stoix_like.runtime.evaluator import STREAM, Evaluator, Moves, Scene, Scores
 from stoix_like.runtime.host_episodes import HostEpisodes, Stepped, blank_batch, episode_seed
 from stoix_like.runtime.interrupts import POLL_SECONDS, in_background
 from stoix_like.runtime.pool import Pool, worker_count
@@ -65,6 +66,15 @@ class HostEvaluator(Evaluator):
                     yield Scene(None, obs, float(episodes.score[0]))
 
         return camera, scenes()
+
+    def transcribe(self, params: Tree, seed: int) -> Iterator[Moves]:
+        program, episodes = (
+            self.lower(params).compile(),
+            HostEpisodes(self._pool.call, self.task.spec, self._blank),
+        )
+        for slots, numbers, x in self._steps(program, params, seed, episodes, self.episodes):
+            obs = jax.tree.map(operator.itemgetter(slots), episodes.obs)
+            yield Moves(numbers, obs, (x.action, x.reward, x.terminated, x.truncated) if x else ())
 
     def close(self) -> None:
         self._pool.close()

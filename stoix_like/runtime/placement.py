@@ -52,6 +52,16 @@ def placed(shapes: Tree, specs: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(place, shapes, specs)
 
 
+def in_place_of(old: Tree, new: Tree) -> Tree:
+    """`new` on the devices of `old`, with a copy for every member where that is a population."""
+
+    def place(old: jax.Array, new: Any) -> jax.Array:
+        whole = np.broadcast_to(jax.device_get(new), old.shape).astype(old.dtype)
+        return jax.device_put(whole, old.sharding, may_alias=False)
+
+    return jax.tree.map(place, old, new)
+
+
 def on_each_device(function: Callable, mesh: Mesh, inputs: Tree, outputs: Tree) -> Callable:
     """Runs `function` on each device's part of its inputs, as `pmap` would.
 

@@ -21,6 +21,7 @@ from stoix_like.core.collectives import AXIS, device_mean
 from stoix_like.core.encoding import blank_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import TaskError, UsageError
+from stoix_like.core.recordings import Windows
 from stoix_like.core.records import (
     Agent,
     EpisodeMetrics,
@@ -94,12 +95,15 @@ class Sebulba(Runtime):
         return jax.jit(self._init, out_shardings=self._shardings).lower(np.uint32(0), self.controls)
 
     def trace_advance(self) -> Traced:
-        inputs = (SHARED, self._specs._replace(params=None), _BY_ENVIRONMENT, SHARED, SHARED)
+        (recorded, split), rest = self._recorded, self._specs._replace(params=None)
+        inputs = (SHARED, rest, _BY_ENVIRONMENT, split, SHARED, SHARED)
         iterate = placement.on_each_device(self._iterate, self.mesh, inputs, (self._specs, SHARED))
         # The parameters are not donated, so the actors can use them as they are.
         program = jax.jit(iterate, donate_argnums=1, out_shardings=(self._shardings, None))
         learner = (self._learner.params, self._learner._replace(params=None))
-        return program.trace(*learner, self._abstract_rollout(), self.controls, np.int32(0))
+        return program.trace(
+            *learner, self._abstract_rollout(), recorded, self.controls, np.int32(0)
+        )
 
     def init(self, program: Compiled, seed: Tree) -> LearnerState:
         key = np.random.SeedSequence(seed).generate_state(2)
@@ -128,7 +132,8 @@ class Sebulba(Runtime):
                 versions = [*state.env_state.lagging_params, state.params]
                 work = self._assignment(state, first, rows)
                 self._actors.append(Actor(work, act, device, pool, versions, say))
-            yield
+            with super().running(state, first, say):
+                yield
         finally:
             actors, self._actors = self._actors, []
             for actor in actors:
@@ -159,9 +164,12 @@ class Sebulba(Runtime):
             waited, experience = time.monotonic() - began, _joined([x.take() for x in self._actors])
             rest = LearnerState._make((None, *state[1:4], None, None))
             rollout = self._with_other_processes(experience.rollout)
-            after, row = program(state.params, rest, rollout, controls, np.int32(iteration))
+            recorded, waits = self.feed.take() if self.feed else (None, {})
+            after, row = program(
+                state.params, rest, rollout, recorded, controls, np.int32(iteration)
+            )
             state = _followed(state, after, experience)
-            waits = {"time/actor_wait_s": experience.waited, "time/learner_wait_s": waited}
+            waits |= {"time/actor_wait_s": experience.waited, "time/learner_wait_s": waited}
             rows.append(dict(zip(row.names, np.asarray(row.values), strict=True)) | waits)
             if not np.isfinite(row.values).all():  # No environment is to be given a NaN.
                 break
@@ -235,12 +243,13 @@ class Sebulba(Runtime):
         params: Tree,
         rest: LearnerState,
         rollout: Rollout,
+        recorded: Windows | None,
         controls: Controls,
         iteration: Array,
     ) -> tuple[LearnerState, Report]:
         key, _, learn_key = self._keys(rest.key)
         agent = Agent(params, rest.opt_states, rest.buffer_state)
-        agent, row = self._learn(agent, rollout, learn_key, controls, iteration)
+        agent, row = self._learn(agent, rollout, recorded, learn_key, controls, iteration)
         return LearnerState._make((*agent, key, None, None)), device_mean(row)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stoix_like.config import presets
+from stoix_like.config import presets, resolve
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.settings import nested, parse
 from stoix_like.storage import files, typed_yaml
@@ -11,7 +11,6 @@ from stoix_like.sweep.settings import SweepConfig
 
 # Below these, names are someone else's, and keep their letter case and their dots.
 _FOREIGN = ("bounds", "slurm.options")
-_SHORT = ("env", "network", "system")
 
 
 def read(text: str, typed: Mapping[str, Any]) -> SweepConfig:
@@ -57,5 +56,5 @@ def _leaves(values: Mapping, prefix: tuple[str, ...]) -> Iterator[tuple[tuple[st
         if isinstance(value, Mapping):
             yield from _leaves(value, path)
         else:
-            short = len(path) == 2 and path[0] in ("overrides", "grid") and path[1] in _SHORT
+            short = len(path) == 2 and path[0] in ("overrides", "grid") and path[1] in resolve.SHORT
             yield (*path, "name") if short else path or ("",), value

@@ -1,0 +1,156 @@
+"""Minari's datasets, read and written through Minari itself."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import minari
+import numpy as np
+from minari import namespace
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_dataset import parse_dataset_id
+from minari.dataset.minari_storage import MinariStorage
+from minari.storage import get_dataset_path
+
+from stoix_like.core import spaces
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.errors import UsageError, first_line, unknown
+from stoix_like.core.recordings import Episode
+from stoix_like.core.records import Tree
+
+from .gymnasium import action_space, observation_space
+
+EPISODES_AT_ONCE = 16
+
+
+class MinariDataset:
+    """`name` is an id, or the path of a dataset's folder."""
+
+    def __init__(self, name: str, download: bool = False) -> None:
+        self.name, folder = name, _find(name, download)
+        with _failing(f"dataset={name} cannot be read"):
+            # Without them Minari would make the dataset's environment, which can be any code.
+            if not {"observation_space", "action_space"} <= set(
+                MinariStorage.read_raw_metadata(folder)
+            ):
+                raise ValueError("it does not record its spaces")
+            self._dataset = dataset = minari.MinariDataset(folder)
+            self.episodes, self.steps = dataset.total_episodes, int(dataset.total_steps)
+            self.observations = observation_space(dataset.observation_space)
+            self.actions = action_space(dataset.action_space)
+
+    def read(self, numbers: Iterable[int]) -> Iterator[Episode]:
+        episodes = self._dataset.iterate_episodes(numbers := list(numbers))
+        for number in numbers:
+            with _failing(f"episode {number} of dataset={self.name} cannot be read"):
+                x = next(episodes)
+            masks = (x.infos or {}).get("action_mask")
+            yield Episode(
+                x.observations, x.actions, x.rewards, x.terminations, x.truncations, masks
+            )
+
+
+def destination(name: str, overwrite: bool) -> Path:
+    try:
+        parse_dataset_id(name)
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"dataset={name} is not an id of the form NAME-vNUMBER or GROUP/NAME-vNUMBER, such as"
+            " pendulum/expert-v0."
+        ) from None
+    with _failing("Minari's folder cannot be made"):
+        folder = get_dataset_path(name).absolute()
+    if folder.exists() and not (overwrite and (folder / "data").is_dir()):
+        raise UsageError(f"{folder} exists. Choose another version, or add overwrite=true.")
+    return folder
+
+
+def write(
+    name: str,
+    folder: Path,
+    spec: EnvSpec,
+    kwargs: Mapping[str, Any],
+    about: str,
+    episodes: Iterator[Episode],
+) -> None:
+    """The dataset gets its name only once it is whole. Images are kept exactly, not as JPEG."""
+    kinds = (_as_gym(spec.observations), _as_gym(spec.actions), _env_spec(spec, kwargs))
+    with tempfile.TemporaryDirectory(dir=get_dataset_path().absolute(), prefix=".") as scratch:
+        (draft := Path(scratch, "dataset")).mkdir()
+        storage = MinariStorage.new(draft / "data", *kinds, jpeg_encoding=False)
+        facts = {"dataset_id": name, "minari_version": minari.__version__}
+        storage.update_metadata(facts | {"algorithm_name": "stoix-like", "description": about})
+        while some := list(itertools.islice(episodes, EPISODES_AT_ONCE)):
+            with _failing(f"{folder} could not be written"):
+                storage.update_episodes(map(_as_buffer, some))
+        with _failing(f"{folder} could not be written"):
+            if (
+                group := parse_dataset_id(name)[0]
+            ) and group not in namespace.list_local_namespaces():
+                namespace.create_namespace(group)
+            if folder.exists():
+                shutil.move(folder, Path(scratch, "replaced"))
+            shutil.move(draft, folder)
+
+
+def _find(name: str, download: bool) -> Path:
+    given = Path(os.path.expanduser(name))
+    for folder in (given / "data", given, get_dataset_path(name) / "data"):
+        if (folder / "metadata.json").exists():
+            return folder.absolute()
+    if download:
+        with _failing(f"dataset={name} could not be downloaded"):
+            minari.download_dataset(name)
+        return _find(name, download=False)
+    root = get_dataset_path()
+    local = [x.parents[1].relative_to(root).as_posix() for x in root.glob("**/data/metadata.json")]
+    advice = f"Minari's folder is {root}. To fetch a published one, add dataset.download=true."
+    raise UsageError(f"{unknown('dataset', name, sorted(local))} {advice}")
+
+
+def _as_buffer(episode: Episode) -> EpisodeBuffer:
+    fields: dict[str, Any] = episode._asdict()
+    masks = fields.pop("action_masks")
+    return EpisodeBuffer(**fields, infos={} if masks is None else {"action_mask": masks})
+
+
+def _as_gym(space: Tree) -> gym.Space:
+    match space:
+        case dict():
+            return gym.spaces.Dict({key: _as_gym(part) for key, part in space.items()})
+        case tuple():
+            return gym.spaces.Tuple(map(_as_gym, space))
+        case spaces.Discrete():
+            return gym.spaces.Discrete(space.size, start=space.start)
+        case spaces.MultiDiscrete():
+            sizes, starts = (np.reshape(x, space.shape) for x in (space.sizes, space.starts))
+            return gym.spaces.MultiDiscrete(sizes, start=starts)
+        case spaces.Box():
+            return gym.spaces.Box(space.low, space.high, dtype=space.low.dtype.type)
+        case spaces.Image():
+            return gym.spaces.Box(space.low, space.high, space.shape, np.dtype(space.dtype).type)
+    return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+
+
+def _env_spec(spec: EnvSpec, kwargs: Mapping[str, Any]) -> Any:
+    """From which Minari's `recover_environment` makes a Gymnasium task again."""
+    found = gym.registry.get(spec.name.rpartition(":")[2]) if spec.suite == "gymnasium" else None
+    if not (found and isinstance(found.entry_point, str)):
+        return None
+    own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+    return dataclasses.replace(found, kwargs=found.kwargs | own, max_episode_steps=spec.time_limit)
+
+
+@contextlib.contextmanager
+def _failing(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Minari, h5py and Arrow raise every kind.
+        raise UsageError(f"{problem}: {first_line(error)}") from error

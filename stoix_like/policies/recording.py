@@ -1,0 +1,89 @@
+"""Writes a saved policy's episodes as a dataset."""
+
+import collections
+import contextlib
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoix_like.config import catalogue
+from stoix_like.core import spaces
+from stoix_like.core.encoding import revealed
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.recordings import Episode
+from stoix_like.core.settings import setting
+from stoix_like.policies import evaluation
+from stoix_like.policies.request import PlayRequest
+from stoix_like.runtime.evaluator import Moves
+
+
+@dataclass(frozen=True)
+class NewDataset:
+    name: str | None = setting(None, "The id to write, such as `dataset=pendulum/expert-v0`.")
+
+
+@dataclass(frozen=True)
+class RecordRequest(PlayRequest):
+    dataset: NewDataset = NewDataset()
+    overwrite: bool = setting(False, "Replace a dataset that has this id.")
+
+
+def record(path: str, request: RecordRequest) -> dict[str, Any]:
+    if not (name := request.dataset.name):
+        raise UsageError("record needs dataset=ID, such as dataset=pendulum/expert-v0.")
+    minari = catalogue.minari_adapter("record")
+    folder = minari.destination(name, request.overwrite)
+    saved, env, spec, evaluator, params, seed = evaluation.stage(path, request, devices=1)
+    actions = "greedy" if request.greedy else "sampled"
+    about = (
+        f"{saved.system} at step {saved.step} on {spec.id}, with {actions} actions and seed {seed}."
+    )
+    returns, lengths = [], []
+
+    def counted(episodes: Iterator[Episode]) -> Iterator[Episode]:
+        for number, episode in enumerate(episodes):
+            if not all(np.isfinite(x).all() for x in jax.tree.leaves(episode)):
+                raise RunError(f"episode {number} is not finite, so nothing was written.")
+            returns.append(float(episode.rewards.sum(dtype=np.float64)))
+            lengths.append(len(episode.rewards))
+            yield episode
+
+    with contextlib.closing(evaluator):
+        episodes = _episodes(evaluator.transcribe(params, seed), spec, evaluator.cap)
+        minari.write(name, folder, spec, env.kwargs, about, counted(episodes))
+    facts = {"dataset": name, "path": str(folder), "env": spec.id, "step": saved.step, "seed": seed}
+    scores = {"mean_return": float(np.mean(returns)), "returns": returns, "lengths": lengths}
+    return facts | scores | {"notes": list(saved.notes)}
+
+
+def _episodes(moves: Iterator[Moves], spec: EnvSpec, cap: int) -> Iterator[Episode]:
+    """In the order of their numbers, whichever ends first."""
+    rows: dict[int, list] = collections.defaultdict(list)
+    ended, following = set(), 0
+    for numbers, obs, step in moves:
+        for row, number in enumerate(numbers.tolist()):
+            rows[number].append(
+                jax.tree.map(operator.itemgetter(row), (obs._replace(memory=None), step))
+            )
+            if step and (step[2][row] or step[3][row] or obs.step_count[row] >= cap):
+                ended.add(number)
+        while following in ended:
+            yield _episode(rows.pop(following), spec)
+            following += 1
+
+
+def _episode(rows: list, spec: EnvSpec) -> Episode:
+    observations, steps = zip(*rows, strict=True)
+    obs = jax.tree.map(lambda *each: np.stack(each), *observations)
+    actions, rewards, terminations, truncations = map(np.stack, zip(*steps[1:], strict=True))
+    truncations[-1] = not terminations[-1]  # Also at the cap on steps.
+    dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
+    masks = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
+    return Episode(
+        revealed(spec, obs), actions.astype(dtype), rewards, terminations, truncations, masks
+    )
