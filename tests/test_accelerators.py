@@ -50,7 +50,7 @@ def test_replay_and_environments_are_never_gathered(system, name):
     status, shown, _ = compile_for(system, "env=gymnax/cartpole", f"compile_for={name}")
     assert status == 0
     gathered = re.findall(r"all-gather, of up to ([\d.]+ \w+)", shown)
-    assert gathered == (["32.8 kB"] if system == "vmpo" else [])  # A minibatch's advantages.
+    assert gathered == (["8.2 kB"] if system == "vmpo" else [])  # A minibatch's advantages.
 
 
 @pytest.mark.parametrize(

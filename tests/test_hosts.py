@@ -11,6 +11,7 @@ import pytest
 from stoix_like.runtime.cluster import running_on_one
 from tests.support import (
     TINY,
+    assert_same_bits,
     finish,
     info,
     launch,
@@ -18,6 +19,7 @@ from tests.support import (
     mpo_command,
     saved_state,
     steps_saved,
+    tool_command,
     untimed_lines,
     wait_for,
 )
@@ -86,13 +88,28 @@ def test_a_resume_over_two_processes_agrees_with_one_unbroken(words):
 
 @pytest.mark.slow
 def test_damage_in_one_processs_shard_sends_both_to_the_older_checkpoint():
-    assert [finish(x)[0] for x in pair("checkpoint.every_steps=128")] == [0, 0]
-    for file in Path("run/checkpoints/320/state/ocdbt.process_1/d").iterdir():
+    large = ["num_envs=4096", "system.buffer_size=65536", "total_steps=65536"]  # Or it is inlined.
+    assert [finish(x)[0] for x in pair(*large, "checkpoint.every_steps=1")] == [0, 0]
+    for file in Path("run/checkpoints/65536/state/ocdbt.process_1/d").iterdir():
         file.write_bytes(b"")
-    (status, _, told), (other_status, _, _) = map(finish, pair())
+    (status, _, told), (other_status, _, _) = map(finish, pair(*large))
     assert (status, other_status) == (0, 0)
-    assert "step 256 is used" in told
-    assert_agrees_with_one_process()
+    assert "step 32768 is used" in told
+    assert_agrees_with_one_process(*large)
+
+
+@pytest.mark.slow
+def test_each_process_reads_its_share_of_a_dataset_and_resumes_exactly():
+    assert mpo_command(*TINY, "run_dir=teacher") == 0
+    assert tool_command("record", "teacher", "dataset=shown-v0", "episodes=9") == 0
+    words = ["dataset=shown-v0", "dataset.statistics=quantiles"]
+    for more in ("total_steps=128", "total_steps=320", "run_dir=unbroken"):
+        assert [finish(x)[0] for x in pair(*words, more)] == [0, 0]
+    assert_same_bits(saved_state("run"), saved_state("unbroken"))
+    assert mpo_command("run_dir=run", "total_steps=384") == 0  # On one, with the same checksum.
+    assert mpo_command(*TINY, *words, "run_dir=one") == 0
+    ours, theirs = (saved_state(x)["params"]["observation_stats"] for x in ("run", "one"))
+    assert ours["variance"] == pytest.approx(theirs["variance"])
 
 
 @pytest.mark.slow
