@@ -1,5 +1,6 @@
 """What can be known of accelerators without one: the TPU compiler's verdict, and bfloat16."""
 
+import math
 import re
 from pathlib import Path
 
@@ -49,13 +50,19 @@ def test_replay_and_environments_are_never_gathered(system, name):
     """`python -m benchmarks.slices` does every system on every slice, and Brax too."""
     status, shown, _ = compile_for(system, "env=gymnax/cartpole", f"compile_for={name}")
     assert status == 0
+    assert f"{math.prod(map(int, name.partition(':')[2].split('x')))} x TPU" in shown
     gathered = re.findall(r"all-gather, of up to ([\d.]+ \w+)", shown)
     assert gathered == (["8.2 kB"] if system == "vmpo" else [])  # A minibatch's advantages.
 
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("v5e", "such as v5e:2x4"), ("v5:2x4", "Did you mean"), ("v4:0x2x2", "from 1")],
+    [
+        ("v5e", "such as v5e:2x4"),
+        ("v5:2x4", "Did you mean"),
+        ("v4:0x2x2", "from 1"),
+        ("v4:2x4", "3 sides"),
+    ],
 )
 def test_a_slice_that_does_not_exist_is_refused(name, cause, capsys):
     assert mpo_command(*TINY, f"compile_for={name}") == 2

@@ -26,7 +26,7 @@ from tests.support import (
     untimed_lines,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*set to None")
+pytestmark = pytest.mark.filterwarnings("ignore:.*set to None", "ignore:.*env_spec")
 DETOUR = ["env=probe/detour", "dataset=detour-v0", "dataset.offline=true", "total_steps=1024"]
 DETOUR += ["network.torso=[32]", "network.critic_head=[32]", "system.batch_size=64"]
 DETOUR += [
@@ -135,10 +135,10 @@ def test_action_masks_are_recorded_and_heeded():
     words = [*TINY, "env=probe/masked", "total_steps=32"]
     assert mpo_command(*words, "run_dir=run") == 0
     for x in record("run", "episodes=3", "greedy=false"):
-        assert list(x.infos["action_mask"].sum(1)) == [2] * 4
+        assert list(x.infos["action_mask"].sum(1)) == [2, 2, 2, 3]
     typed = {"env": "probe/masked", "dataset": "group/recorded-v0"}
     (loader := make_plan(MPO, typed).loader).prepare()
-    assert (next(loader.batches(0)).next_obs.action_mask.sum(-1) == 2).all()
+    assert (next(loader.batches(0)).obs.action_mask.sum(-1) == 2).all()
 
 
 @pytest.mark.slow

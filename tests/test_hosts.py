@@ -90,12 +90,13 @@ def test_a_resume_over_two_processes_agrees_with_one_unbroken(words):
 def test_damage_in_one_processs_shard_sends_both_to_the_older_checkpoint():
     large = ["num_envs=4096", "system.buffer_size=65536", "total_steps=65536"]  # Or it is inlined.
     assert [finish(x)[0] for x in pair(*large, "checkpoint.every_steps=1")] == [0, 0]
+    whole = saved_state("run")
     for file in Path("run/checkpoints/65536/state/ocdbt.process_1/d").iterdir():
         file.write_bytes(b"")
     (status, _, told), (other_status, _, _) = map(finish, pair(*large))
     assert (status, other_status) == (0, 0)
     assert "step 32768 is used" in told
-    assert_agrees_with_one_process(*large)
+    assert_same_bits(saved_state("run"), whole)
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def resolve(
     recurrent = parse_run(system, *({"network": x.get("network", {})} for x in own)).network.memory
     if chosen.dataset != DatasetConfig() and not chosen.dataset.name:
         raise UsageError("dataset.* has no effect without dataset=ID.")
-    cases = {"memory": recurrent, "dataset": chosen.dataset.name, "offline": chosen.dataset.offline}
+    cases = {"memory": recurrent, "offline": chosen.dataset.offline}
     sections = [preset, *filter(cases.get, cases)]
     tuned = presets.tuned_layers(name_of(system), chosen.env.name, *sections)
     config = parse_run(system, *tuned, *own, {"preset": preset})

@@ -1,5 +1,6 @@
 """`compile_for`: the real TPU compiler says what a run needs of a slice that is not there."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -20,6 +21,13 @@ from stoix_like.runtime.interrupts import Interrupts
 
 CAPACITY_GIB = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}  # Of a chip, as Google documents it.
 MAX_CHIPS = 4096
+# Without these libtpu complains, writes logs, and locks other processes out.
+_WITHOUT_CHIPS = {
+    "TPU_ACCELERATOR_TYPE": "v5litepod-1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
 _ADVICE = "Take a larger slice, or lower system.buffer_size, num_envs, num_seeds or the widths."
 
 
@@ -49,31 +57,33 @@ def compile_for(system: type[System], typed: Layer) -> None:
 
 def devices_of(name: str) -> list[Any]:
     """Stand-ins for the chips, for which JAX can compile."""
-    if not (match := re.fullmatch(r"(\w+):(\d{1,4}x\d{1,4}(x\d{1,4})?)", name)):
-        raise UsageError(f"compile_for={name} is not a slice such as v5e:2x4 or v4:2x2x1.")
-    if match[1] not in CAPACITY_GIB:
-        raise unknown("TPU", match[1], CAPACITY_GIB)
-    sides = [int(side) for side in match[2].split("x")]
-    if not 0 < sides[0] * sides[1] * (sides[2:] or [1])[0] <= MAX_CHIPS:
-        raise UsageError(f"compile_for={name} must have from 1 to {MAX_CHIPS:,} chips.")
+    kind, sides = _parsed(name)
     require_extra("tpu", "libtpu", f"compile_for={name}")
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Or libtpu would look for a cloud's metadata server.
-    for variable, value in _QUIET.items():
+    for variable, value in _WITHOUT_CHIPS.items():
         os.environ.setdefault(variable, value)
     jax.config.update("jax_platforms", "cpu")
-    one_host = {"chips_per_host_bounds": (*sides, 1)[:3]} if min(sides[:2]) == 1 else {}
+    jax.config.update("jax_enable_compilation_cache", False)  # Only real chips can read it back.
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if kind == "v4" else {}  # As run.
+    if min(sides[:2]) == 1:
+        options["chips_per_host_bounds"] = (*sides, 1)[:3]
     try:
-        return list(topologies.get_topology_desc(name, "tpu", **one_host).devices)
+        return list(topologies.get_topology_desc(name, "tpu", **options).devices)
     except jax.errors.JaxRuntimeError as error:
         raise UsageError(f"compile_for={name} is not a slice: {first_line(error)}") from error
 
 
-_QUIET = {
-    "TPU_LOG_DIR": "disabled",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
+def _parsed(name: str) -> tuple[str, list[int]]:
+    if not (match := re.fullmatch(r"(\w+):(\d{1,4}(x\d{1,4}){1,2})", name)):
+        raise UsageError(f"compile_for={name} is not a slice such as v5e:2x4 or v4:2x2x1.")
+    kind, sides = match[1], [int(side) for side in match[2].split("x")]
+    if kind not in CAPACITY_GIB:
+        raise unknown("TPU", kind, CAPACITY_GIB)
+    if len(sides) != (count := 2 if kind.endswith("e") else 3):
+        raise UsageError(f"a {kind} slice has {count} sides, and compile_for={name} does not.")
+    if not 0 < math.prod(sides) <= MAX_CHIPS:
+        raise UsageError(f"compile_for={name} must have from 1 to {MAX_CHIPS:,} chips.")
+    return kind, sides
 
 
 def needs_of(plan: Plan) -> Needs:
@@ -105,7 +115,6 @@ def _rows(plan: Plan, needs: Needs, capacity: int) -> dict[str, str]:
     return {
         "memory": f"{decimal(needs.peak_bytes)} of {decimal(capacity)}"
         f" ({needs.peak_bytes / capacity:.1%}), with {decimal(needs.state_bytes)} of learner state",
-        "FLOPs": f"{flops / steps:.3g} per step, in matrix products: {flops:.3g} for each rollout"
-        f" of {steps:,} steps and its learning",
+        "FLOPs": f"{flops / steps:.3g} per step of the run, in matrix products and convolutions",
         "collectives": "\n".join(exchanges) or "none",
     }
