@@ -53,6 +53,8 @@ def test_a_local_job_is_pinned_off_the_accelerator_and_outlives_no_coordinator()
     share = max(len(local.cores()) // 2, 1)
     wait_for(lambda: len(job.cpu_affinity()) == share, process)
     assert (job.environ()["JAX_PLATFORMS"], job.environ()["CUDA_VISIBLE_DEVICES"]) == ("cpu", "")
+    job.send_signal(signal.SIGUSR2)  # Slurm's warning, of which it must not die unsaved.
+    assert not psutil.wait_procs([job], timeout=0.2)[0]
     process.kill()
     finish(process)
     psutil.wait_procs([job], timeout=5)

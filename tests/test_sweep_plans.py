@@ -16,6 +16,7 @@ overrides: {total_steps: 100000, eval.episodes: 8}
 grid: {system.learning_rate: [0.0003, 0.001], network: [shared, separate]}
 """
 UNTIDY = """\
+```yaml
 ---
 # Learning rates, in café order.
 Grid:
@@ -32,6 +33,7 @@ Envs: Gymnax/CartPole-v1
 systems: [VMPO, mpo]
 workers: {accelerator: 7}
 rules:
+```
 """
 
 

@@ -57,8 +57,8 @@ def _as_text(written: bytes) -> str:
         text = written.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = written.decode("cp1252", "replace")
-    # YAML takes neither a tab nor a no-break space for a space. Ctrl-Z once ended a file.
-    return text.rstrip("\x1a\0").replace("\xa0", " ").expandtabs(2)
+    text = re.sub(r"(?m)^```\w*", "", text)  # Copied from a page with its fence.
+    return text.replace("\xa0", " ").expandtabs(2)  # YAML takes neither for a space.
 
 
 def _only_document(loader: _Loader) -> Any:

@@ -39,7 +39,7 @@ def sweep(config: SweepConfig, asked: Invocation, say: Callable[[str], None]) ->
     engine.open(ledger, trainings)
     scheduler = Scheduler(graph, ledger, engine, config.retries, asked.allow, say)
     with Interrupts().handled() as interrupts, interrupts.deferred(), directory.claimed():
-        sizes = f"{trainings:,} populations in {len(graph.jobs):,} jobs"
+        sizes = f"{trainings:,} population{'s' * (trainings > 1)} in {len(graph.jobs):,} jobs"
         pace = f"{engine.caps['accelerator']} at a time"
         say(f"{sizes}, {pace}, with the {preset} presets, in {directory.path}")
         _write_plan(graph, scheduler)

@@ -55,6 +55,8 @@ def _stop_when_orphaned() -> None:
 
 
 def main(root: str, job_id: str, *cores: str) -> None:
+    # Slurm warns every process of a job. This one's parent then asks it to save, by SIGTERM.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     if cores and hasattr(os, "sched_setaffinity"):  # Before any library starts its threads.
         os.sched_setaffinity(0, map(int, cores))
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
