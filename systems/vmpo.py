@@ -8,6 +8,7 @@ Song et al. 2019. The target policy collects a rollout. Each gradient step on a 
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -98,7 +99,7 @@ def top_half(advantage: Array, temperature: Array, epsilon: float) -> tuple[Arra
     """
     parts = gathered(advantage)
     scores = parts.ravel()
-    kept = scores >= jnp.sort(scores)[-max(len(scores) // 2, 1)]
+    kept = scores >= jax.lax.top_k(scores, max(len(scores) // 2, 1))[0][-1]
     log_prior = jnp.where(kept, -jnp.log(kept.sum()), -jnp.inf)
     weights, loss, metrics = e_step(scores, log_prior, temperature, epsilon)
     return len(scores) * own_part(weights.reshape(parts.shape)), loss, metrics

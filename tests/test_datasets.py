@@ -145,7 +145,7 @@ def test_action_masks_are_recorded_and_heeded():
 def test_a_population_mixes_as_each_member_would_alone():
     record(FIXTURES / "spo", "episodes=6")
     words = [*TINY, "dataset=group/recorded-v0"]
-    assert mpo_command(*words, "num_seeds=2", "run_dir=both") == 0
+    assert mpo_command(*words, "num_seeds=3", "run_dir=both") == 0
     assert mpo_command(*words, "seed=1", "run_dir=one") == 0
     for ours, theirs in zip(
         *(jax.tree.leaves(saved_state(x)) for x in ("both", "one")), strict=True

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import stoix_like
+from stoix_like.runtime import cpu
 from tests.support import (
     TINY,
     assert_same_bits,
+    finish,
     info,
+    launch,
     lines,
     mpo_command,
     saved_state,
@@ -53,7 +56,10 @@ def test_each_member_has_its_own_lines_and_one_nan_spoils_no_other(run):
     assert steps_saved(run)[-1] == 320
 
 
-def test_a_member_trains_as_it_would_alone(run):
+def test_a_member_trains_as_it_would_alone(run, monkeypatch):
+    """Of four devices, two have the first three members and two have the others."""
+    two = jax.devices()[:2]
+    monkeypatch.setattr(jax, "devices", lambda *_: two)
     assert mpo_command(*TINY, "seed=6", "system.learning_rate=3e-2", "run_dir=alone") == 0
     together, alone = saved_state(run), saved_state("alone")
     for ours, theirs in zip(*map(jax.tree.leaves, (together, alone)), strict=True):
@@ -104,6 +110,16 @@ def test_every_member_starts_from_init_from(run):
     first, source = (saved_state(x)["params"]["ac_params"] for x in ("run", run))
     for ours, theirs in zip(*map(jax.tree.leaves, (first, source)), strict=True):
         assert (ours == theirs[0]).all()
+
+
+@pytest.mark.slow
+def test_a_population_gets_a_device_for_each_core_and_resumes_on_others():
+    env = {"JAX_NUM_CPU_DEVICES": "-1"}
+    status, shown, _ = finish(
+        launch("-m", "systems.mpo", *TINY, "num_seeds=2", "run_dir=run", env=env)
+    )
+    assert (status, "in 2 groups" in shown) == (0, len(cpu.cores()) > 1)
+    assert mpo_command("run_dir=run", "total_steps=384") == 0
 
 
 def test_on_gymnasium_members_train_one_after_another(capsys):

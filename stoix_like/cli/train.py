@@ -69,15 +69,19 @@ def run(system: type[System], words: Sequence[str]) -> None:
         elif flags.multirun:
             _multirun(system, flags, asked, command)
         else:
-            _hydra(lambda typed: _train(system, typed, command), flags.for_hydra, asked)
+            _hydra(lambda typed: _train(system, typed, command, alone=True), flags.for_hydra, asked)
 
 
-def _train(system: type[System], typed: dict[str, Any], command: list[str]) -> None:
+def _train(
+    system: type[System], typed: dict[str, Any], command: list[str], alone: bool = False
+) -> None:
     if typed.get("compile_for"):
         from stoix_like.experiment import slices
 
         slices.compile_for(system, typed)
         return
+    if alone:
+        plan.spread_over_cores(system, typed)
     plan.configure(system, typed)  # A mistake is told before the slow imports that follow.
     from stoix_like.experiment.training import train
 

@@ -18,6 +18,7 @@ Task: TypeAlias = Simulator | HostTask
 
 SYSTEMS = {"mpo": "MPO", "vmpo": "VMPO", "spo": "SPO", "ppo": "PPO"}  # Module in `systems`: class.
 SUITES = ("gymnax", "brax", "gymnasium", "playground", "python", "probe")  # Modules in `envs`.
+JAX_SUITES = ("gymnax", "brax", "playground", "probe")
 
 
 def find_system(name: str) -> type[System]:

@@ -23,13 +23,13 @@ from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, System
 from stoix_like.data.loader import Loader, lesson_of
 from stoix_like.experiment import sinks
-from stoix_like.runtime import choice, cluster, hosts
+from stoix_like.runtime import choice, cluster, cpu, hosts
 from stoix_like.runtime.base import Runtime
 from stoix_like.runtime.evaluator import Evaluator
 from stoix_like.runtime.feed import Feed
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.offline import Offline
-from stoix_like.runtime.placement import make_mesh, skip_absent_tpu
+from stoix_like.runtime.placement import learners, make_mesh, skip_absent_tpu
 from stoix_like.storage.run_directory import RunDirectory
 
 if TYPE_CHECKING:  # Orbax is imported only once the settings have been found valid.
@@ -110,6 +110,8 @@ class Plan:
         torso = network.module or " x ".join(map(str, network.torso))
         torso += f" and {network.memory.upper()} {network.memory_size}" if network.memory else ""
         processes = f" in {hosts.count()} processes" if hosts.count() > 1 else ""
+        if (groups := len(self.devices) // learners(self.runtime.mesh)) > 1:
+            processes = f", in {groups} groups of {len(self.members) // groups:,} members"
         return {
             "task": "; ".join(task),
             "devices": f"{len(self.devices)} x {self.devices[0].device_kind}{processes}",
@@ -127,6 +129,7 @@ class Configured:
     config: RunConfig
     learning_devices: list[Any]
     acting_devices: list[Any]
+    groups: int  # Into which the learning devices fall, each with its own members.
     notices: list[str]
 
 
@@ -144,14 +147,39 @@ def configure(
     saved = RunDirectory.at(where.run_dir).read_config() if where.run_dir else None
     config = resolve.resolve(system, typed, saved, inherited)
     learning, acting = choice.divide(devices or jax.devices(), config.actors)
-    count = len(learning) if saved is None else resolve.fitting_devices(config, len(learning))
+    groups = (
+        math.gcd(len(population.members_of(config)), len(learning)) if _divisible(config) else 1
+    )
+    each = len(learning) // groups
+    count = each if saved is None else resolve.fitting_devices(config, each)
     config, notices = resolve.fit_sizes(config, count, typed, saved or {})
-    if count < len(learning):
-        misfit = f"sizes do not divide over {len(learning)} devices"
+    if count < each:
+        misfit = f"sizes do not divide over {each} devices"
         if hosts.count() > 1:
             raise UsageError(f"this run's {misfit}. Resume it on {count}.")
         notices.append(f"This run's {misfit}, so it uses {count}.")
-    return Configured(config, learning[:count], acting, notices)
+    return Configured(config, learning[: groups * count], acting, groups, notices)
+
+
+def spread_over_cores(system: type[System], typed: Layer) -> None:
+    """Makes cores into CPU devices for a population, as XLA's own threads gain it nothing.
+
+    It changes JAX for good, so only a process that exists for this one run may call it.
+    """
+    run_dir = resolve.parse_run(system, {"run_dir": typed.get("run_dir")}).run_dir
+    saved = RunDirectory.at(run_dir).read_config() if run_dir else None
+    keys = ("env", "seed", "num_seeds", "seeds", "grid", "cluster")
+    config = resolve.parse_run(
+        system, *({k: x[k] for k in keys if k in x} for x in (saved or {}, typed))
+    )
+    if _divisible(config) and not cluster.is_wanted(config.cluster):
+        members = len(population.members_of(config))
+        cpu.make_devices(max(x for x in range(1, len(cpu.cores()) + 1) if members % x == 0))
+
+
+def _divisible(config: RunConfig) -> bool:
+    """Whether it is known, without making the task, that members may have devices of their own."""
+    return hosts.count() == 1 and config.env.name.partition("/")[0].lower() in catalogue.JAX_SUITES
 
 
 def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None = None) -> Plan:
@@ -169,7 +197,7 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
         inherited = transfer.inherited_settings(source, config.system.name)
         config = (chosen := configure(system, typed, devices, inherited)).config
     config = resolve.replaced(config, "env.name", task.spec.id)
-    mesh = make_mesh(chosen.learning_devices)
+    mesh = make_mesh(chosen.learning_devices, chosen.groups)
     first, *others = everyone = population.members_of(config)
     instance = system(
         population.alone(config, first).system, config.network, task.spec, config.num_envs
@@ -182,7 +210,7 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
     loader = None
     if config.dataset.name:
         seeds = [x.seed for x in (everyone if members.shape else [first])]
-        lesson = lesson_of(instance, config.dataset, mesh.size)
+        lesson = lesson_of(instance, config.dataset, learners(mesh))
         loader = Loader(config.dataset, task.spec, lesson, seeds)
     if loader and config.dataset.offline:
         runtime: Runtime = Offline(instance, loader.lesson.updates, mesh, schedule, members)

@@ -115,7 +115,7 @@ class Runtime(ABC):
 
     def _keys(self, key: Key) -> tuple[Key, Key, Key]:
         """The state's next key, and this device's keys for acting and for learning."""
-        keys = jax.random.split(key, 1 + 2 * self.mesh.size)
+        keys = jax.random.split(key, 1 + 2 * jax.lax.axis_size(AXIS))
         act_key, learn_key = keys[1:].reshape(-1, 2, *key.shape)[jax.lax.axis_index(AXIS)]
         return keys[0], act_key, learn_key
 

@@ -54,13 +54,17 @@ def running_on_one(environment: Mapping[str, str]) -> bool:
     return "," in listed if listed else "TPU_SKIP_MDS_QUERY" not in environment
 
 
+def is_wanted(config: ClusterConfig) -> bool:
+    if config.detect is None and not config.coordinator:
+        return running_on_one(os.environ)
+    return config.detect or (config.processes or 1) > 1
+
+
 def join(config: ClusterConfig) -> None:
     """Before any other use of JAX's devices. Does nothing for a run that has one process."""
-    detect = config.detect
-    if detect is None:
-        detect = not config.coordinator and running_on_one(os.environ)
-    if jax.distributed.is_initialized() or not (detect or (config.processes or 1) > 1):
+    if jax.distributed.is_initialized() or not is_wanted(config):
         return
+    detect = config.detect or not config.coordinator
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
     options: dict[str, Any] = {
         "cluster_detection_method": None if detect else "deactivate",
@@ -68,9 +72,8 @@ def join(config: ClusterConfig) -> None:
         "initialization_timeout": config.start_timeout + LEAVING_SECONDS,  # Then it would abort.
         "heartbeat_timeout_seconds": config.timeout,
     }
-    if detect and os.environ.get("SLURM_STEP_NUM_TASKS", "") == os.environ.get(
-        "SLURM_STEP_NUM_NODES"
-    ):
+    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{x}") for x in ("TASKS", "NODES"))
+    if detect and tasks and tasks == nodes:
         options["local_device_ids"] = []  # JAX would give a node's only task one GPU.
     place = (config.coordinator, config.processes, config.process)
     try:

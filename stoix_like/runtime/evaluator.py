@@ -109,7 +109,8 @@ class SimulatedEvaluator(Evaluator):
 
     def lower(self, abstract_params: Tree) -> Lowered:
         play_all = self.members.each(self._play_all, (0, 0, 0, None))
-        play_all = placement.on_each_device(play_all, self.mesh, SHARED, SHARED)
+        each = self.members.spec
+        play_all = placement.on_each_device(play_all, self.mesh, (each, each, each, SHARED), each)
         return jax.jit(play_all).lower(abstract_params, *self._arguments(0))
 
     def run(self, program: Compiled, params: Tree, seed: Tree) -> Scores:
@@ -151,7 +152,7 @@ class SimulatedEvaluator(Evaluator):
         def any_left(plays: _Play) -> Array:
             return self.members.anywhere(plays.scores.unfinished & (plays.scores.lengths < cap))
 
-        count = math.ceil(self.episodes / self.mesh.size)
+        count = math.ceil(self.episodes / jax.lax.axis_size(AXIS))
         numbers = (jax.lax.axis_index(AXIS) * count + jnp.arange(count)).astype(jnp.uint32)
         plays = jax.vmap(self._begin, (None, 0))(seed, numbers)
         step = jax.vmap(lambda play: self._step(params, floats, play))

@@ -27,7 +27,7 @@ class Feed:
         mesh: Mesh,
         members: Members = ALONE,
     ) -> None:
-        self._batches, self.spec = batches, PartitionSpec(*[None] * (len(members.shape) + 2), AXIS)
+        self._batches, self.spec = batches, PartitionSpec(*members.spec, None, None, AXIS)
         self._sharding = sharding = NamedSharding(mesh, self.spec)
         self.abstract = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(members.shape + x.shape, x.dtype, sharding=sharding),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.core.collectives import device_mean
@@ -30,7 +30,7 @@ class Fused(Runtime):
         super().__init__(system, mesh, anneal_steps, members)
         self._init = jax.jit(members.each(self._initial_state, (0, _BY_MEMBER)))
         shapes = self._init.eval_shape(members.seeds(), self.controls)
-        self._specs = placement.partition(shapes, len(members.shape))
+        self._specs = placement.partition(shapes, members.spec)
         self.abstract_state = placement.placed(shapes, self._specs, mesh)
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
 
@@ -50,7 +50,9 @@ class Fused(Runtime):
 
     def trace_advance(self) -> Traced:
         (recorded, split), zero = self._recorded, np.int32(0)
-        inputs, outputs = (self._specs, split, SHARED, SHARED, SHARED), (self._specs, SHARED)
+        controls = Controls._make((self.members.spec, SHARED, SHARED))
+        inputs = (self._specs, split, controls, SHARED, SHARED)
+        outputs = (self._specs, PartitionSpec(None, *self.members.spec))
         advance = placement.on_each_device(self._advance, self.mesh, inputs, outputs)
         program = jax.jit(advance, donate_argnums=0, out_shardings=(self._shardings, None))
         return program.trace(self.abstract_state, recorded, self.controls, zero, zero)

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from stoix_like.core.records import Tree
+from stoix_like.runtime.placement import GROUPS, SHARED
 
 AXIS = "members"
 
@@ -17,6 +19,11 @@ AXIS = "members"
 class Members:
     shape: tuple[int, ...] = ()  # A lone agent has no such axis.
     varied: Mapping[str, list[float]] = field(default_factory=dict)  # A setting for each member.
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """Of something that each member has one of."""
+        return PartitionSpec(GROUPS) if self.shape else SHARED
 
     def floats(self, shared: Mapping[str, np.float32]) -> dict[str, np.ndarray]:
         values = {**shared, **self.varied}
@@ -29,7 +36,7 @@ class Members:
         return jax.vmap(function, in_axes, axis_name=AXIS) if self.shape else function
 
     def anywhere(self, flags: Array) -> Array:
-        """Inside `each`: one answer for all members, so that a `cond` on it stays a branch."""
+        """Inside `each`: one answer for a device's members, so that a `cond` stays a branch."""
         return jax.lax.pmax(flags.any().astype(jnp.int32), AXIS) > 0 if self.shape else flags.any()
 
     def one(self, shapes: Tree) -> Tree:

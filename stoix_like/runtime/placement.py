@@ -1,4 +1,7 @@
-"""Where the learner state lives: on a mesh with one axis, along which environments are split."""
+"""Where the learner state lives: on a mesh along whose `data` axis environments are split.
+
+Along its other axis lie groups of devices that have different members, and never talk.
+"""
 
 import importlib.util
 import os
@@ -12,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from stoix_like.core.collectives import AXIS
 from stoix_like.core.records import LearnerState, Tree
 
+GROUPS = "groups"
 SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
 
 
@@ -23,22 +27,28 @@ def skip_absent_tpu() -> None:
         jax.config.update("jax_platforms", "cpu")
 
 
-def make_mesh(devices: Sequence[Any]) -> Mesh:
+def make_mesh(devices: Sequence[Any], groups: int = 1) -> Mesh:
     """Each process's devices lie together, so that its environments do."""
-    return Mesh(np.array(sorted(devices, key=lambda x: x.process_index)), (AXIS,))
+    ordered = np.array(sorted(devices, key=lambda x: x.process_index))
+    return Mesh(ordered.reshape(groups, -1), (GROUPS, AXIS))
+
+
+def learners(mesh: Mesh) -> int:
+    """How many devices share one member's environments."""
+    return mesh.shape[AXIS]
 
 
 def everywhere(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, SHARED)
 
 
-def partition(state: LearnerState, axis: int = 0) -> LearnerState:
-    """For every leaf `SHARED`, or else a split along `axis`, the environments'."""
-    by_environment = {"buffer_state", "env_state", "timestep"}
-    split = PartitionSpec(*[None] * axis, AXIS)
+def partition(state: LearnerState, whole: PartitionSpec = SHARED) -> LearnerState:
+    """For every leaf `whole`, which covers any axis of members, or that and then `SPLIT`."""
+    by_environment, axis = {"buffer_state", "env_state", "timestep"}, len(whole)
+    split = PartitionSpec(*whole, AXIS)
 
     def place(path: Tree, leaf: Tree) -> PartitionSpec:
-        return split if path[0].name in by_environment and leaf.ndim > axis else SHARED
+        return split if path[0].name in by_environment and leaf.ndim > axis else whole
 
     return jax.tree.map_with_path(place, state)
 

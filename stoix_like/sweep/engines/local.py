@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 
+from stoix_like.runtime.cpu import cores
 from stoix_like.sweep.engines.base import Engine, Errand
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
@@ -63,11 +64,6 @@ class Local(Engine):
 
     def _capacity(self) -> int:
         return len(self._chips[1] or cores())
-
-
-def cores() -> list[int]:
-    pinnable = hasattr(os, "sched_getaffinity")
-    return sorted(os.sched_getaffinity(0) if pinnable else range(os.cpu_count() or 1))
 
 
 def shares(things: list, count: int) -> list[list]:
