@@ -27,7 +27,8 @@ from stoix_like.core.records import Tree
 
 from .gymnasium import action_space, observation_space
 
-EPISODES_AT_ONCE = 16
+EPISODES_AT_ONCE = 16  # That are written.
+EPISODES_PER_OPENING = 256
 
 
 class MinariDataset:
@@ -47,14 +48,16 @@ class MinariDataset:
             self.actions = action_space(dataset.action_space)
 
     def read(self, numbers: Iterable[int]) -> Iterator[Episode]:
-        episodes = self._dataset.iterate_episodes(numbers := list(numbers))
-        for number in numbers:
-            with _failing(f"episode {number} of dataset={self.name} cannot be read"):
-                x = next(episodes)
-            masks = (x.infos or {}).get("action_mask")
-            yield Episode(
-                x.observations, x.actions, x.rewards, x.terminations, x.truncations, masks
-            )
+        """The file is opened anew every so often, as HDF5 remembers each episode that it reads."""
+        pending = iter(numbers)
+        while some := list(itertools.islice(pending, EPISODES_PER_OPENING)):
+            episodes = self._dataset.iterate_episodes(some)
+            for number in some:
+                with _failing(f"episode {number} of dataset={self.name} cannot be read"):
+                    x = next(episodes)
+                ends, masks = (x.terminations, x.truncations), (x.infos or {}).get("action_mask")
+                yield Episode(x.observations, x.actions, x.rewards, *ends, masks)
+            del episodes  # Which closes it.
 
 
 def destination(name: str, overwrite: bool) -> Path:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from stoix_like.core.encoding import revealed
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.recordings import Episode
+from stoix_like.core.records import Observation
 from stoix_like.core.settings import setting
 from stoix_like.policies import evaluation
 from stoix_like.policies.request import PlayRequest
@@ -63,27 +63,31 @@ def record(path: str, request: RecordRequest) -> dict[str, Any]:
 
 def _episodes(moves: Iterator[Moves], spec: EnvSpec, cap: int) -> Iterator[Episode]:
     """In the order of their numbers, whichever ends first."""
-    rows: dict[int, list] = collections.defaultdict(list)
+    seen, played = collections.defaultdict(list), collections.defaultdict(list)
     ended, following = set(), 0
     for numbers, obs, step in moves:
+        leaves, form = jax.tree.flatten(obs._replace(memory=None))
         for row, number in enumerate(numbers.tolist()):
-            rows[number].append(
-                jax.tree.map(operator.itemgetter(row), (obs._replace(memory=None), step))
-            )
-            if step and (step[2][row] or step[3][row] or obs.step_count[row] >= cap):
-                ended.add(number)
+            seen[number].append([leaf[row] for leaf in leaves])
+            if step:
+                played[number].append([field[row] for field in step])
+                if step[2][row] or step[3][row] or len(played[number]) >= cap:
+                    ended.add(number)
         while following in ended:
-            yield _episode(rows.pop(following), spec)
+            whole = jax.tree.unflatten(form, _columns(seen.pop(following)))
+            yield _episode(spec, whole, *_columns(played.pop(following)))
             following += 1
 
 
-def _episode(rows: list, spec: EnvSpec) -> Episode:
-    observations, steps = zip(*rows, strict=True)
-    obs = jax.tree.map(lambda *each: np.stack(each), *observations)
-    actions, rewards, terminations, truncations = map(np.stack, zip(*steps[1:], strict=True))
+def _columns(rows: list[list]) -> list[np.ndarray]:
+    return [np.array(column) for column in zip(*rows, strict=True)]
+
+
+def _episode(spec: EnvSpec, obs: Observation, *steps: np.ndarray) -> Episode:
+    actions, rewards, terminations, truncations = steps
     truncations[-1] = not terminations[-1]  # Also at the cap on steps.
     dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
-    masks = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
+    masks: Any = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
     return Episode(
         revealed(spec, obs), actions.astype(dtype), rewards, terminations, truncations, masks
     )
