@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests import bucket
-from tests.support import TINY, finish, launch, mpo_command, untimed_lines
+from tests.support import FIXTURES, TINY, finish, launch, mpo_command, untimed_lines
 
 SCRIPT = """
 import json, sys
@@ -45,3 +47,15 @@ def test_a_run_lives_resumes_and_exports_in_a_bucket(monkeypatch):
     assert mpo_command(*words, "run_dir=local") == 0
     Path("metrics.jsonl").write_text(found["lines"])
     assert untimed_lines(".") == untimed_lines("local")
+
+
+@pytest.mark.slow
+def test_a_sweep_lives_in_a_bucket(monkeypatch):
+    words = ["sweep", str(FIXTURES / "sweep.yaml"), "run_dir=gs://research/sweep", "json=true"]
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    with bucket.served() as env:
+        for status in ("done", "reused"):
+            process = launch("-m", "stoix_like", *words, env=env | {"HOME": str(Path.cwd())})
+            code, out, err = finish(process)
+            assert code == 0, out + err[-2000:]
+            assert json.loads(out)["counts"][status] == 5

@@ -2,6 +2,7 @@
 
 import csv
 import ipaddress
+import json
 import os
 import shutil
 import signal
@@ -168,3 +169,17 @@ def test_cores_and_chips_are_shared_out():
     chips = [local.confining("tpu", list("0123"), [x], workers=4) for x in "0123"]
     assert [x["TPU_VISIBLE_CHIPS"] for x in chips] == list("0123")
     assert len({x["TPU_MESH_CONTROLLER_PORT"] for x in chips}) == 4
+
+
+@pytest.mark.slow
+def test_a_sweep_of_a_users_gymnasium_task_and_a_lone_seed():
+    words = [
+        "envs=[gymnasium/tests.tasks:Walk-v0]",
+        "allow=tests.tasks",
+        "overrides.actors.workers=0",
+    ]
+    for more, members in (([], 4), (["seeds=3", "grid.system.learning_rate=1e-3"], 1)):
+        status, shown, told = finish(sweep(*words, *more, "json=true"))
+        assert status == 0, told
+        assert len(json.loads(shown)["selected"]) == 1
+        assert [row["evaluation"] for row in table("sweep")] == ["fresh seed"] * members
