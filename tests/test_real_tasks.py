@@ -96,7 +96,8 @@ def test_a_brax_run_resumes_exactly(task):
 @pytest.mark.parametrize(
     "task",
     [
-        *("LunarLanderContinuous-v3", "HalfCheetah-v5"),
+        "LunarLanderContinuous-v3",
+        pytest.param("HalfCheetah-v5", marks=slow),
         *(pytest.param(x, marks=slow) for x in ("Taxi", "FrozenLake", "MountainCar", "Reacher")),
     ],
 )

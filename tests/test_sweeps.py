@@ -109,14 +109,21 @@ def test_damage_is_mended_and_nothing_is_deleted(sweep):
 
     (the_run() / "metrics.jsonl").write_text("")
     assert sweep()[::2] == (0, ["train", "evaluate", "diagnose", "select", "report"])
-    before, (aside,) = table(), Path("sweep/damaged").iterdir()
+    (aside,) = Path("sweep/damaged").iterdir()
     assert list(aside.glob("checkpoints/*/state"))
+
+
+@pytest.mark.slow
+def test_a_run_with_damaged_checkpoints_goes_on_from_the_best_that_is_left(sweep):
+    shutil.rmtree("sweep")  # The fixture's bits are another machine's.
+    sweep()
+    before = table()
     for lost in ("*[1-9]0/state/ocdbt.process_0", "*/state/ocdbt.process_0"):  # The last; all.
         for folder in the_run().glob(f"checkpoints/{lost}"):
             shutil.rmtree(folder)
         assert sweep()[2][0] == "train"
         assert table() == before
-    assert len(list(Path("sweep/damaged").iterdir())) == 2
+    assert len(list(Path("sweep/damaged").iterdir())) == 1
 
 
 def test_a_failure_stops_only_its_dependants_and_is_tried_again(sweep, monkeypatch):
