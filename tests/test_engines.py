@@ -4,7 +4,6 @@ import csv
 import ipaddress
 import json
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -13,7 +12,16 @@ import psutil
 import pytest
 
 from stoix_like.sweep.engines import local
-from tests.support import FIXTURES, copy_of, finish, is_alive, launch, steps_saved, wait_for
+from tests.support import (
+    FIXTURES,
+    copy_of,
+    finish,
+    is_alive,
+    launch,
+    steps_saved,
+    tool_command,
+    wait_for,
+)
 
 ONE = {"JAX_NUM_CPU_DEVICES": "1"}
 LONG = ["overrides.total_steps=60000", "overrides.eval.every_steps=0"]
@@ -151,10 +159,8 @@ def test_a_slurm_job_is_requeued_on_its_warning_and_adopted_by_the_next_coordina
     assert "gpus" not in script  # The report is an io job.
 
 
-@pytest.mark.skipif(bool(shutil.which("sbatch")), reason="this machine has Slurm")
-def test_slurm_without_slurm_is_refused():
-    from tests.support import tool_command
-
+def test_slurm_without_slurm_is_refused(monkeypatch):
+    monkeypatch.setenv("PATH", "")
     assert tool_command("sweep", FIXTURES / "sweep.yaml", "engine=slurm", "run_dir=sweep") == 2
     assert not Path("sweep").exists()
 

@@ -209,7 +209,7 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
     assert_same_bits(state[0].ac_params, state[0].target_ac_params)
     for step in (1, 2, 3, 4):
         before = state[0].target_ac_params
-        state, _ = update(buffer, state, jax.random.split(KEY, 3))
+        state, _ = update(buffer, state, (jax.random.split(KEY, 3), None))
         share = tau * (step % period == 0)
         for new, old, online in zip(
             *map(jax.tree.leaves, (state[0].target_ac_params, before, state[0].ac_params)),

@@ -31,6 +31,7 @@ SIX = [
     "num_seeds=2",
     "grid.system.learning_rate=[1e-3,3e-2,1e30]",
     "anneal_steps=320",
+    "eval.greedy=false",  # Or such untrained members would score alike.
 ]
 
 
@@ -60,7 +61,12 @@ def test_a_member_trains_as_it_would_alone(run, monkeypatch):
     """Of four devices, two have the first three members and two have the others."""
     two = jax.devices()[:2]
     monkeypatch.setattr(jax, "devices", lambda *_: two)
-    assert mpo_command(*TINY, "seed=6", "system.learning_rate=3e-2", "run_dir=alone") == 0
+    assert (
+        mpo_command(
+            *TINY, "seed=6", "system.learning_rate=3e-2", "eval.greedy=false", "run_dir=alone"
+        )
+        == 0
+    )
     together, alone = saved_state(run), saved_state("alone")
     for ours, theirs in zip(*map(jax.tree.leaves, (together, alone)), strict=True):
         np.testing.assert_allclose(ours[3], theirs, rtol=1e-3, atol=1e-4)
@@ -79,10 +85,12 @@ def test_a_member_is_evaluated_and_exported_alone(run, capsys):
     logged = {x["member"]: x["eval/return"] for x in evaluations(run)}
     assert len(set(logged.values())) > 1
     for member, mean in logged.items():
-        assert scores(capsys, run, f"member={member}")["mean_return"] == pytest.approx(mean)
+        assert scores(capsys, run, f"member={member}", "greedy=false")[
+            "mean_return"
+        ] == pytest.approx(mean)
     assert "member 0 of 6" in scores(capsys, run)["notes"][0]
     assert tool_command("export", run, "member=3", "out=export") == 0
-    assert scores(capsys, "export")["mean_return"] == pytest.approx(logged[3])
+    assert scores(capsys, "export", "greedy=false")["mean_return"] == pytest.approx(logged[3])
     assert stoix_like.load_policy(run, member=2)(np.zeros((7, 4))).shape == (7,)
     for path, member, cause in [
         (run, 4, "diverged"),

@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from stoix_like.cli.exit import status_of
 from tests.support import (
     ROOT,
     TINY,
@@ -141,3 +143,12 @@ def test_the_installed_package_runs_beside_a_users_own_folders(source, tmp_path)
         0,
         untimed_lines("work/run")[-1]["eval/return"],
     )
+
+
+def test_a_signal_that_comes_during_garbage_collection_is_not_lost(capsys):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    assert status_of(lambda: (bool(Garbage()), time.sleep(20))) == 143
+    assert not capsys.readouterr().err

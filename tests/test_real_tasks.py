@@ -44,12 +44,14 @@ def task_ids():
 def test_every_preset_applies_to_the_tasks_that_it_names():
     tasks = [*task_ids(), "playground/CartpoleBalance"]
     tasks += sorted((f"gymnasium/{name}" for name in gymnasium.registry), key=len)
+    tasks += ["python/mine:Task"]
     for file in (ROOT / "configs/presets").iterdir():
         for entry in yaml.safe_load(file.read_text()):
             for pattern in entry["envs"]:
                 task = next(task for task in tasks if task.lower().startswith(pattern.rstrip("*")))
-                layers = list(presets.tuned_layers(file.stem, task, "memory"))
-                assert (entry.get("settings") or entry["memory"]) in layers, pattern
+                layers = list(presets.tuned_layers(file.stem, task, "accelerator", "memory"))
+                own = entry.get("settings") or entry.get("memory") or entry["accelerator"]
+                assert own in layers, pattern
 
 
 def classic_cases():

@@ -131,7 +131,7 @@ def test_the_report_uses_what_there_is_and_says_what_is_missing(capsys):
         made_up(f"runs/a{seed}", [0, final], seed)
         made_up(f"runs/b{seed}", [0, final / 2], seed, system=odd)
     made_up("runs/killed", [1], 8, status="running")
-    made_up("runs/nan", [1], 8, system=odd, status="diverged")
+    made_up("runs/nan", [1, 1], 8, system=odd, status="diverged")
     made_up("runs/lone", RISING, env="gymnax/B")
     (made_up("runs/torn", RISING).path / "run.json").write_text("{")
     shutil.copytree(FIXTURES / "sweep", "sweep")

@@ -141,8 +141,8 @@ def test_every_preset_is_valid():
     for file in (ROOT / "configs/presets").iterdir():
         system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)
         for entry in yaml.safe_load(file.read_text()):
-            assert set(entry) <= {"envs", "settings", "cpu", "accelerator", "memory"}
-            for preset in ("cpu", "accelerator", "memory"):
+            assert set(entry) <= {"envs", "settings", "cpu", "accelerator", "memory", "offline"}
+            for preset in ("cpu", "accelerator", "memory", "offline"):
                 assert resolve.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
 
 

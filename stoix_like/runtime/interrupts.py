@@ -2,13 +2,15 @@
 
 import contextlib
 import math
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -33,9 +35,22 @@ class Interrupts:
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
+        report = sys.unraisablehook
+
+        def repeat_if_dropped(failure: Any) -> None:
+            """Python drops what is raised during garbage collection, as a signal's error can be."""
+            if isinstance(stop := failure.exc_value, Interrupted):
+                threading.Timer(POLL_SECONDS, os.kill, (os.getpid(), stop.number)).start()
+            else:
+                report(failure)
+
+        if is_main:
+            sys.unraisablehook = repeat_if_dropped
         try:
             yield self
         finally:
+            if is_main:
+                sys.unraisablehook = report
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
