@@ -14,7 +14,8 @@ from stoix_like.cli.overrides import parse_options
 from stoix_like.config import catalogue, resolve
 from stoix_like.core.records import Tree
 from stoix_like.core.simulator import Simulator
-from stoix_like.experiment.plan import make_plan, spread_over_cores
+from stoix_like.experiment import cores
+from stoix_like.experiment.plan import make_plan
 from stoix_like.runtime import costs, episodes, placement
 
 STEPS_PER_CALL = 32_768
@@ -22,7 +23,7 @@ STEPS_PER_CALL = 32_768
 
 def training(system: str, typed: dict[str, Any]) -> None:
     """Environment steps, with the learning that goes with them and without evaluation."""
-    spread_over_cores(catalogue.find_system(system), typed)
+    cores.arrange(catalogue.find_system(system), typed)
     plan = make_plan(catalogue.find_system(system), typed)
     runtime, traced = plan.runtime, plan.runtime.trace_advance()
     state, advance = (

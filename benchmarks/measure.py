@@ -1,19 +1,23 @@
 """Runs one training process from launch to exit, and records what it cost."""
 
+import concurrent.futures
 import functools
 import json
+import math
 import os
 import platform
+import queue
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import venv
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
@@ -29,20 +33,43 @@ THRESHOLDS = {
     "playground/CartpoleBalance": 900,
     "probe/recall": 1,
 }
+CLASSIC = list(THRESHOLDS)[:3]
+EPISODES = "eval.episodes=128"  # As many as the evaluations of Rejax and Stoix have.
 SEEDS = [0, 1, 2, 3, 4]  # The presets were tuned on seeds from 100 up.
 TIME_LIMIT = 600
 REJAX = ["rejax==0.1.3", "gymnax==0.0.9"]
+SHARED = ("jax", "jaxlib", "ml-dtypes", "flax", "optax")  # A peer gets our versions of these.
+FINAL = ("episodes=100", "seed=1000", "json=true")  # Episodes that no run has seen.
+
+T = TypeVar("T")
 
 
-def peer_python(name: str, packages: Sequence[str]) -> str:
-    """The interpreter of `.venv-NAME`, which gets `packages` and the same JAX as ours."""
+def peer_python(name: str, packages: Sequence[str], shared: Sequence[str] = SHARED) -> str:
+    """The interpreter of `.venv-NAME`, which gets `packages`, and our versions of `shared`."""
     folder = ROOT / f".venv-{name}"
     python = str(folder / "bin/python")
     if not (folder / "bin/pip").exists():
         venv.create(folder, with_pip=True)
-    same = [f"{x}=={metadata.version(x)}" for x in ("jax", "jaxlib", "flax", "optax")]
+    same = [f"{x}=={metadata.version(x)}" for x in shared]
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages, *same], check=True)
     return python
+
+
+def rejax_python() -> str:
+    return peer_python("rejax", REJAX, (*SHARED, "brax", "mujoco", "mujoco-mjx"))
+
+
+def one_on_each_core(jobs: Iterable[Callable[[], T]]) -> list[T]:
+    """The processes that a job starts are pinned to its core, where the system allows."""
+    if sys.platform != "linux":
+        return [job() for job in jobs]
+    free: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for core in os.sched_getaffinity(0):
+        free.put(core)
+    with concurrent.futures.ThreadPoolExecutor(
+        free.qsize(), initializer=lambda: os.sched_setaffinity(0, {free.get()})
+    ) as pool:
+        return list(pool.map(lambda job: job(), jobs))
 
 
 @functools.cache
@@ -53,13 +80,20 @@ def device() -> str:
     return subprocess.check_output(command, cwd=ROOT, text=True).strip()
 
 
+def environment(cache: str) -> dict[str, str]:
+    """Peers too keep their bytecode, and every program that takes a moment to compile."""
+    env = {name: x for name, x in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return env | {
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+    }
+
+
 def timed(
     command: Sequence[str], cache: str, patience: float = TIME_LIMIT
 ) -> tuple[str, dict[str, float]]:
     """The standard output of `command`, its seconds and its peak memory."""
-    env = {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    began = time.monotonic()
+    env, began = environment(cache), time.monotonic()
     process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
     limit = threading.Timer(patience, process.terminate)
     limit.start()
@@ -79,6 +113,20 @@ def train(system: str, run: str, cache: str, *settings: str) -> tuple[list[dict]
     return list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())), cost
 
 
+def final_return(run: str, cache: str, *settings: str) -> float:
+    """The mean of the last checkpoint."""
+    printed, _ = timed(
+        [sys.executable, "-m", "stoix_like", "evaluate", run, *FINAL, *settings], cache
+    )
+    return round(json.loads(printed)["mean_return"], 2)
+
+
+def evaluations(lines: list[dict]) -> list[list[float]]:
+    """The step, the seconds and the return of each."""
+    scored = (line for line in lines if "eval/return" in line)
+    return [[x["step"], x["wall_s"], round(x["eval/return"], 2)] for x in scored]
+
+
 def to_threshold(system: str, env: str, seed: int, cache: str, *settings: str) -> dict[str, Any]:
     """Trains until the task's threshold is reached and the process has saved and exited."""
     words = [f"env={env}", f"seed={seed}", f"stop_at_return={THRESHOLDS[env]}", *settings]
@@ -87,6 +135,15 @@ def to_threshold(system: str, env: str, seed: int, cache: str, *settings: str) -
     last = [line for line in lines if "eval/return" in line][-1]
     score = last["eval/return"]
     return {"reached": score >= THRESHOLDS[env], "step": last["step"], "return": score, **cost}
+
+
+def matching(runs: list[dict[str, Any]], **facts: Any) -> list[dict[str, Any]]:
+    return [run for run in runs if all(run[name] == x for name, x in facts.items())]
+
+
+def median_seconds(runs: list[dict[str, Any]]) -> float:
+    """A miss counts as endless."""
+    return statistics.median(run["seconds"] if run["reached"] else math.inf for run in runs)
 
 
 def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:
@@ -99,8 +156,20 @@ def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:
         "python": platform.python_version(),
         "jax": metadata.version("jax"),
         **facts,
-        "runs": runs,
     }
     folder = RESULTS if device() == "cpu" else RESULTS / "accelerator"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
+    rows = ",\n".join(f"  {json.dumps(run)}" for run in runs)
+    head = json.dumps(results, indent=1).removesuffix("\n}")
+    (folder / f"{name}.json").write_text(f'{head},\n "runs": [\n{rows}\n ]\n}}\n')
+
+
+def load(name: str) -> list[dict[str, Any]]:
+    return json.loads((RESULTS / f"{name}.json").read_text())["runs"]
+
+
+def show(*rows: Iterable[object]) -> None:
+    """As a Markdown table. The first row is its head."""
+    head, *body = ([str(cell) for cell in row] for row in rows)
+    for cells in (head, ["---"] * len(head), *body):
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -8,7 +8,7 @@ import json
 import sys
 from typing import Any
 
-from benchmarks.measure import REJAX, device, peer_python, save
+from benchmarks.measure import REJAX, device, rejax_python, save
 from benchmarks.turns import race
 
 Table = dict[str, list[str]]
@@ -21,17 +21,6 @@ REJAX_PPO = {
 }
 LARGE = (4096, 32, 4, 8, "tanh")  # What one would choose for an accelerator.
 TWO_TORSOS = "network.shared=false network.critic_head=[] network.layer_norm=false"
-# Stoix's defaults for each system.
-STOIX = f"num_envs=1024 {TWO_TORSOS} network.torso=[256,256] network.activation=silu"
-STOIX_SIZES = {
-    "MPO": f"mpo env=gymnax/cartpole {STOIX} system.rollout_length=8 system.updates=16"
-    " system.batch_size=32 system.sequence_length=8 system.n_step=1",
-    "V-MPO": f"vmpo env=gymnax/cartpole {STOIX} system.rollout_length=32 system.epochs=16"
-    " system.minibatches=1",
-    "SPO": f"spo env=gymnax/cartpole {STOIX} system.rollout_length=32 system.updates=128"
-    " system.batch_size=32 system.sequence_length=32 system.buffer_size=65536"
-    " system.num_particles=16 system.search_depth=4",
-}
 
 
 def ours(words: str) -> list[str]:
@@ -69,7 +58,6 @@ def tables(python: str, accelerated: bool) -> dict[str, Table]:
         "rejax": {name: x for table in published + large for name, x in table.items()},
         "seeds": beside_rejax(python, "CartPole-v1", seeds, 16, "vmpo")
         | beside_rejax(python, "CartPole-v1", seeds, 16),
-        "stoix": {name: ours(words) for name, words in STOIX_SIZES.items()},
         "product": {"bare product": ours("product"), "learner": ours(wide)},
         "brax": {"bare Brax": ours(f"bare {brax}"), "wrapped": ours(f"wrapped {brax}")},
         "environments": {
@@ -87,7 +75,7 @@ def main() -> None:
         "--rejax", help="An interpreter that has it. Default: .venv-rejax, made now."
     )
     asked, kind = parser.parse_args(), device()
-    known = tables(asked.rejax or peer_python("rejax", REJAX), accelerated=kind != "cpu")
+    known = tables(asked.rejax or rejax_python(), accelerated=kind != "cpu")
     for name in asked.tables or filter(known.get, known):
         results = race(known[name])
         runs: list[dict[str, Any]] = [

@@ -1,62 +1,66 @@
-"""Seconds from launch to the threshold: MPO beside Rejax's SAC, turn and turn about.
+"""Seconds from launch to the threshold, beside Rejax, turn and turn about.
 
-python -m benchmarks.versus_rejax [--seeds 0 1 ...]
+python -m benchmarks.versus_rejax [--envs gymnax/cartpole ...] [--seeds 0 1 ...]
 
 Rejax is installed from PyPI into `.venv-rejax`, since it needs an older gymnax than ours.
 """
 
 import argparse
+import functools
+import itertools
 import json
-import math
-import statistics
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
-from benchmarks.measure import (
-    REJAX,
-    ROOT,
-    SEEDS,
-    THRESHOLDS,
-    peer_python,
-    save,
-    timed,
-    to_threshold,
-)
+from benchmarks import measure
+from benchmarks.measure import CLASSIC, EPISODES, REJAX, SEEDS, THRESHOLDS
 
-ENVS = ["gymnax/cartpole", "gymnax/pendulum"]
-EPISODES = "eval.episodes=128"  # As many as Rejax's evaluations have.
+Entrant = Callable[[str, int, str], dict[str, Any]]
+CACHES = ("cold", "warm")
 
 
-def run_rejax(python: str, env: str, seed: int, cache: str) -> dict[str, Any]:
-    script = str(ROOT / "benchmarks/rejax_sac.py")
-    printed, cost = timed([python, script, env, str(seed), str(THRESHOLDS[env])], cache)
-    return {**(json.loads(printed) if printed else {"reached": False}), **cost}
+def rejax(python: str, algorithm: str, env: str, seed: int, cache: str) -> dict[str, Any]:
+    words = f"-m benchmarks.rejax_runs {algorithm} {env} {seed} --threshold {THRESHOLDS[env]}"
+    printed, cost = measure.timed([python, *words.split()], cache)
+    last = json.loads(printed.splitlines()[-1])
+    reached = last["return"] >= THRESHOLDS[env]
+    return {"reached": reached, "step": last["step"], "return": last["return"], **cost}
+
+
+def vmpo(greedy: bool, env: str, seed: int, cache: str) -> dict[str, Any]:
+    return measure.to_threshold("vmpo", env, seed, cache, EPISODES, f"eval.greedy={greedy}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", nargs="+", choices=CLASSIC, default=CLASSIC)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    seeds, python, runs = parser.parse_args().seeds, peer_python("rejax", REJAX), []
-    for env in ENVS:
-        for seed in seeds:
-            with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-                results = {
-                    "Rejax SAC, cold": run_rejax(python, env, seed, theirs),
-                    "MPO, cold": to_threshold("mpo", env, seed, ours, EPISODES),
-                    "MPO, warm": to_threshold("mpo", env, seed, ours, EPISODES),
-                }
-            for name, result in results.items():
-                runs.append({"env": env, "system": name, "seed": seed, **result})
-                print(runs[-1], flush=True)
-    save("versus_rejax", runs, peer=REJAX)
+    asked, python = parser.parse_args(), measure.rejax_python()
+    entrants: dict[str, Entrant] = {
+        "Rejax PPO": functools.partial(rejax, python, "PPO"),
+        "V-MPO": functools.partial(vmpo, True),
+        "Rejax SAC": functools.partial(rejax, python, "SAC"),
+        "V-MPO, sampling": functools.partial(vmpo, False),  # As Rejax's evaluations do.
+    }
+    runs = []
+    for env, seed, name in itertools.product(asked.envs, asked.seeds, entrants):
+        with tempfile.TemporaryDirectory() as cache:
+            result = entrants[name](env, seed, cache)
+            # A miss would be one again, step for step.
+            results = (result, entrants[name](env, seed, cache) if result["reached"] else result)
+        for state, result in zip(CACHES, results, strict=True):
+            runs.append({"env": env, "system": name, "cache": state, "seed": seed, **result})
+            print(runs[-1], flush=True)
+    measure.save("versus_rejax", runs, peer=REJAX)
 
-    print("\n| Task | System | Reached | Median seconds | Peak MB |\n|---|---|---|---|---|")
-    for env, name in dict.fromkeys((run["env"], run["system"]) for run in runs):
-        group = [run for run in runs if (run["env"], run["system"]) == (env, name)]
-        median = statistics.median(run["seconds"] if run["reached"] else math.inf for run in group)
-        reached = f"{sum(run['reached'] for run in group)} of {len(group)}"
-        peak = max(run["peak_memory_mb"] for run in group)
-        print(f"| {env} | {name} | {reached} | {median:.1f} | {peak} |")
+    rows = []
+    for env, name in itertools.product(asked.envs, entrants):
+        cold, warm = (measure.matching(runs, env=env, system=name, cache=x) for x in CACHES)
+        seconds = [f"{measure.median_seconds(group):.1f}" for group in (cold, warm)]
+        reached = f"{sum(run['reached'] for run in cold)} of {len(cold)}"
+        rows.append((env, name, reached, *seconds, max(run["peak_memory_mb"] for run in cold)))
+    measure.show(("Task", "System", "Reached", "Cold", "Warm", "Peak MB"), *rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The algorithms, one in each module. Run one with `python -m systems.NAME`."""
 
+import gc
 import importlib.util
 import os
 import pkgutil
@@ -14,6 +15,7 @@ def _prepare_to_run(module: str) -> None:
     package, _, name = module.partition(".")
     if package != __name__ or not name.isidentifier():
         return
+    gc.set_threshold(100_000)  # At the usual 700, collecting is a seventh of imports and tracing.
     for number in (signal.SIGINT, signal.SIGTERM):  # During the imports there is nothing to save.
         signal.signal(number, lambda received, _: os._exit(128 + received))
     if not importlib.util.find_spec(module):  # Python itself would make no suggestion.

@@ -93,7 +93,8 @@ def test_another_seed_or_learning_rate_hits_the_cache_and_a_terminal_gets_a_bar(
     env = {"XDG_CACHE_HOME": str(Path("home").absolute()), "JAX_COMPILATION_CACHE_DIR": ""}
     assert finish(launch(*MPO, *TINY, env=env))[0] == 0
     cached = {file: file.stat().st_mtime_ns for file in Path("home/stoix-like").rglob("*-cache")}
-    assert len(cached) >= 3
+    whole = {*Path("home/stoix-like/compiled/whole").iterdir()}
+    assert (len(cached) >= 3, len(whole)) == (True, 6)  # Three programs, and a link to each.
 
     screen, terminal = pty.openpty()
     other = ["seed=9", "system.learning_rate=0.007", "system.initial_alpha=3", "total_steps=999"]
@@ -105,6 +106,7 @@ def test_another_seed_or_learning_rate_hits_the_cache_and_a_terminal_gets_a_bar(
             shown += chunk
     assert finish(process)[0] == 0
     assert {f: f.stat().st_mtime_ns for f in Path("home/stoix-like").rglob("*-cache")} == cached
+    assert {*Path("home/stoix-like/compiled/whole").iterdir()} == whole
     assert all(text in shown.decode() for text in ("━", "steps/s", "left", "Finished"))
 
 

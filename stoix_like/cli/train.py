@@ -29,7 +29,7 @@ from stoix_like.cli.help import listing
 from stoix_like.config import catalogue, presets, resolve
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.system import System
-from stoix_like.experiment import plan
+from stoix_like.experiment import cores, plan
 from stoix_like.storage.run_directory import RunDirectory
 
 MAX_JOBS = 1000
@@ -81,7 +81,7 @@ def _train(
         slices.compile_for(system, typed)
         return
     if alone:
-        plan.spread_over_cores(system, typed)
+        cores.arrange(system, typed)
     plan.configure(system, typed)  # A mistake is told before the slow imports that follow.
     from stoix_like.experiment.training import train
 

@@ -13,6 +13,7 @@ from stoix_like.experiment import provenance, resuming, sinks, summary
 from stoix_like.experiment.console import Console, duration
 from stoix_like.experiment.loop import Loop
 from stoix_like.experiment.plan import Plan
+from stoix_like.experiment.programs import Programs
 from stoix_like.networks.statistics import Moments
 from stoix_like.runtime import compilation, hosts, placement
 from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
@@ -94,16 +95,18 @@ class Launch:
             self.console.say(notice)
 
     def _train(self) -> None:
-        """Each program compiles in a thread of its own while the next is traced, longest first."""
+        """Each program compiles in a thread of its own while the next is traced."""
         config, runtime, loop = self.plan.config, self.plan.runtime, self.loop
         if hosts.leads():
             loop.sinks = sinks.open_sinks(config, self.directory.path, self.info["id"], loop.step)
         with self.console.live():
             self.console.waiting("Compiling...")
             began = time.monotonic()
-            advance = compilation.start(runtime.lower_advance())
-            first_state = self._prepare_state()
-            evaluate = compilation.start(self.plan.evaluator.lower(runtime.abstract_state.params))
+            source, params = Programs(self.plan), runtime.abstract_state.params
+            evaluate = source.start("evaluate", lambda: self.plan.evaluator.lower(params))
+            advance = source.start("advance", runtime.lower_advance)
+            first_state = self._prepare_state(source)
+            summary.prepare_to_draw()
             state = first_state()
             with runtime.running(state, loop.iteration, self.console.warn):
                 programs = [self.interrupts.wait(program) for program in (advance, evaluate)]
@@ -112,11 +115,11 @@ class Launch:
                 with self.interrupts.deferred():
                     loop.run(state, programs[0], programs[1], lambda: self._record("running"))
 
-    def _prepare_state(self) -> Callable[[], LearnerState]:
+    def _prepare_state(self, source: Programs) -> Callable[[], LearnerState]:
         plan, restored, self.start.state = self.plan, self.start.state, None
         if restored and not self.start.lacks_replay:
             return lambda: restored
-        program = compilation.start(plan.runtime.lower_init(), runs_once=True)
+        program = source.start("init", plan.runtime.lower_init, runs_once=True)
 
         def first_state() -> LearnerState:
             state = plan.runtime.init(self.interrupts.wait(program), plan.seeds)

@@ -148,7 +148,7 @@ def configure(
     config = resolve.resolve(system, typed, saved, inherited)
     learning, acting = choice.divide(devices or jax.devices(), config.actors)
     groups = (
-        math.gcd(len(population.members_of(config)), len(learning)) if _divisible(config) else 1
+        math.gcd(len(population.members_of(config)), len(learning)) if is_divisible(config) else 1
     )
     each = len(learning) // groups
     count = each if saved is None else resolve.fitting_devices(config, each)
@@ -161,28 +161,13 @@ def configure(
     return Configured(config, learning[: groups * count], acting, groups, notices)
 
 
-def spread_over_cores(system: type[System], typed: Layer) -> None:
-    """Makes cores into CPU devices for a population, as XLA's own threads gain it nothing.
-
-    It changes JAX for good, so only a process that exists for this one run may call it.
-    """
-    run_dir = resolve.parse_run(system, {"run_dir": typed.get("run_dir")}).run_dir
-    saved = RunDirectory.at(run_dir).read_config() if run_dir else None
-    keys = ("env", "seed", "num_seeds", "seeds", "grid", "cluster")
-    config = resolve.parse_run(
-        system, *({k: x[k] for k in keys if k in x} for x in (saved or {}, typed))
-    )
-    if _divisible(config) and not cluster.is_wanted(config.cluster):
-        members = len(population.members_of(config))
-        cpu.make_devices(max(x for x in range(1, len(cpu.cores()) + 1) if members % x == 0))
-
-
-def _divisible(config: RunConfig) -> bool:
+def is_divisible(config: RunConfig) -> bool:
     """Whether it is known, without making the task, that members may have devices of their own."""
     return hosts.count() == 1 and config.env.name.partition("/")[0].lower() in catalogue.JAX_SUITES
 
 
 def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None = None) -> Plan:
+    cpu.unroll_random_numbers()
     config = (chosen := configure(system, typed, devices)).config
     sinks.require_extras(config.log)
     task = catalogue.make_task(config.env)

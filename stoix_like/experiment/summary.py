@@ -1,18 +1,27 @@
 """What a person is shown when a run ends."""
 
+import importlib
 import shlex
 import statistics
 from collections.abc import Sequence
 
 from stoix_like.experiment.console import score
 from stoix_like.experiment.plan import MAX_NAMED, Plan
+from stoix_like.runtime import hosts
+from stoix_like.runtime.interrupts import in_background
 from stoix_like.storage import checkpoints, files, metrics
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
 
 
+@hosts.leader_only
+def prepare_to_draw() -> None:
+    """Matplotlib is slow to import, so that is done while the run waits for its devices."""
+    in_background(lambda: importlib.import_module("stoix_like.experiment.curve"))
+
+
 def draw(plan: Plan, directory: RunDirectory, lines: list[Line]) -> None:
-    from stoix_like.experiment import curve  # Matplotlib is slow to import.
+    from stoix_like.experiment import curve
 
     picture = curve.draw(lines, plan.title, plan.config.step_unit, _points(plan))
     files.write_whole(directory.curve, picture)

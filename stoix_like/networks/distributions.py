@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stoix_like.core.records import Key
+from stoix_like.core.sampling import log_gamma
 
 ILLEGAL_LOGIT = -1e9  # Finite, so that differences of log-probabilities are never NaN.
 
@@ -110,7 +111,7 @@ class Categorical(NamedTuple):
         self, key: Key, fraction: Array | float, concentration: Array | float
     ) -> "Categorical":
         """A mixture with `fraction` of a Dirichlet draw over the legal actions."""
-        log_gammas = jax.random.loggamma(key, concentration, self.legal.shape)
+        log_gammas = log_gamma(key, concentration, self.legal.shape)
         return self._mixed(Categorical.from_logits(log_gammas, self.legal).log_probs, fraction)
 
     def spread(self, key: Key, count: int) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from stoix_like.core.system import NetworkConfig
+from stoix_like.networks.dense import dense_product
 from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
 
 _HIDDEN_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
@@ -16,11 +17,12 @@ _HIDDEN_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
 def _output(features: int) -> nn.Dense:
     """Starts at zero: the first policy has no preference, and the first values have no units."""
-    return nn.Dense(features, kernel_init=nn.initializers.zeros)
+    return nn.Dense(features, kernel_init=nn.initializers.zeros, dot_general=dense_product)
 
 
 def _hidden(features: int, config: NetworkConfig, **options: Any) -> nn.Dense:
-    return nn.Dense(features, kernel_init=_HIDDEN_INIT, dtype=config.compute_dtype, **options)
+    options |= {"dtype": config.compute_dtype, "dot_general": dense_product}
+    return nn.Dense(features, kernel_init=_HIDDEN_INIT, **options)
 
 
 def _activate(x: Array, config: NetworkConfig) -> Array:

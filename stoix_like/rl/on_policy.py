@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.core.sampling import permutations
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.system import SystemConfig
 from stoix_like.networks.actor_critic import Actor
@@ -95,8 +96,8 @@ def with_advantages(
 def shuffled(key: Key, steps: int, epochs: int, minibatches: int) -> Array:
     """Indices, [epochs * minibatches, size]. Where `steps` does not divide, a few come twice."""
     size = math.ceil(steps / minibatches)
-    orders = jax.vmap(lambda key: jax.random.permutation(key, steps))(jax.random.split(key, epochs))
-    return orders[:, jnp.arange(minibatches * size) % steps].reshape(-1, size)
+    orders = permutations(key, epochs, steps)
+    return jnp.pad(orders, ((0, 0), (0, minibatches * size - steps)), "wrap").reshape(-1, size)
 
 
 def _as_steps(batch: Batch) -> Batch:

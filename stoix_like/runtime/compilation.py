@@ -1,7 +1,10 @@
 """Compiles programs in the background, and keeps them on disk between processes."""
 
 import ctypes
+import functools
 import os
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,20 +14,47 @@ from jax.stages import Compiled, Lowered
 
 from stoix_like.runtime.interrupts import in_background
 
+_this_thread = threading.local()
 
-def start(program: Lowered, runs_once: bool = False) -> "Future[Compiled]":
-    """On a CPU, optimising a program that `runs_once` would cost more than it saves."""
+
+def start(
+    program: Lowered, runs_once: bool = False, if_new: Callable[[Compiled], None] | None = None
+) -> "Future[Compiled]":
+    """On a CPU, optimising a program that `runs_once` would cost more than it saves.
+
+    `if_new` gets a program that JAX's cache did not have. One from there has lost its object code,
+    and would fail only when it had been stored again, loaded and called.
+    """
+    _notice_misses()
     plain = runs_once and jax.default_backend() == "cpu"
     options: Any = {"xla_backend_optimization_level": 0} if plain else None
 
     def compile() -> Compiled:
         compiled = program.compile(options)
+        if if_new and getattr(_this_thread, "missed", False):
+            if_new(compiled)
         # The compiler frees more than a small run ever needs, and glibc would hold on to it.
         if release := getattr(ctypes.CDLL(None), "malloc_trim", None):
             release(0)
         return compiled
 
     return in_background(compile)
+
+
+@functools.cache
+def _notice_misses() -> None:
+    def listen(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_misses":
+            _this_thread.missed = True
+
+    jax.monitoring.register_event_listener(listen)
+
+
+def local_cache() -> str | None:
+    """The cache's folder, if it is on and is not a bucket."""
+    folder = jax.config.values["jax_compilation_cache_dir"] or ""
+    on = jax.config.values["jax_enable_compilation_cache"] and "://" not in folder
+    return folder if on else None
 
 
 def enable_cache() -> str | None:

@@ -40,7 +40,7 @@ def _train(
     """A run that was damaged is mended from its checkpoints, or else set aside and done again."""
     from stoix_like.config import catalogue
     from stoix_like.core.settings import nested
-    from stoix_like.experiment import plan, training
+    from stoix_like.experiment import cores, training
     from stoix_like.storage.trees import Unreadable
 
     asked = job.settings
@@ -51,7 +51,7 @@ def _train(
     if fault := _fault(job, ledger, run, recorded):
         print(f"{fault} The run is kept as {ledger.set_aside(run.path)}, and starts again.")
     ledger.forget(job)
-    plan.spread_over_cores(system := catalogue.find_system(asked["system"]), typed)
+    cores.arrange(system := catalogue.find_system(asked["system"]), typed)
     try:
         training.train(system, typed)
     except Diverged as error:  # A result like any other, for the diagnosis to tell.

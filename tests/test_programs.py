@@ -1,0 +1,144 @@
+"""A run that has been seen before is not traced again, and no other run gets its programs."""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from stoix_like.cli.overrides import parse_options
+from stoix_like.config.catalogue import SYSTEMS, find_system
+from stoix_like.core.settings import float_settings
+from stoix_like.experiment import cores, programs
+from stoix_like.experiment.plan import make_plan
+from stoix_like.runtime import cpu, program_store
+from stoix_like.runtime.program_store import ProgramStore
+from tests.support import TINY
+
+
+def plan(*words, system="mpo"):
+    return make_plan(find_system(system), parse_options(words))
+
+
+class Traced:
+    """A program that JAX's cache has never seen, and how often it has been traced."""
+
+    def __init__(self):
+        self.factor, self.count = int.from_bytes(os.urandom(2)) + 0.5, 0
+
+    def __call__(self):
+        self.count += 1
+        return jax.jit(lambda x: {"y": jnp.sin(x) * self.factor}).lower(np.ones(3, np.float32))
+
+    def run(self, sources="", folder="store"):
+        store = ProgramStore(Path(folder), jax.devices()[:1], "", sources)
+        result = store.start("sine", self).result()(np.ones(3, np.float32))
+        assert_allclose(result["y"], np.sin(1) * self.factor, rtol=1e-5)
+        return self.count
+
+
+@pytest.fixture
+def traced():
+    least = jax.config.values[name := "jax_persistent_cache_min_compile_time_secs"]
+    jax.config.update(name, 0)
+    yield Traced()
+    jax.config.update(name, least)
+
+
+def test_a_program_is_traced_once_for_each_state_of_its_sources(traced):
+    assert [traced.run(sources) for sources in "aabba"] == [1, 1, 2, 2, 2]
+    traced.factor += 1
+    assert [traced.run(sources) for sources in "cc"] == [3, 3]
+
+
+def test_a_damaged_or_unwritable_store_costs_only_a_trace(traced):
+    traced.run()
+    for file in Path("store").iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
+    assert traced.run() == 2
+    assert traced.run() == 3  # What JAX's cache gave could not be run if it were stored again.
+    Path("file").touch()
+    assert traced.run(folder="file") == 4
+
+
+def test_the_store_forgets_what_has_gone_unused_the_longest(traced, monkeypatch):
+    traced.run()
+    size = sum(file.stat().st_size for file in Path("store").iterdir())
+    monkeypatch.setattr(program_store, "MAX_BYTES", 2.5 * size)
+    Traced().run("unused")
+    for file in Path("store").iterdir():
+        os.utime(file, (0, 0))
+    traced.run()
+    Traced().run("new")
+    assert sum(file.stat().st_size for file in Path("store").iterdir()) <= 2.5 * size
+    assert traced.run() == 1
+
+
+def test_settings_and_edits_that_could_change_a_program_set_it_apart(monkeypatch):
+    compiled_in = "num_envs=8 network.activation=tanh env.kwargs.gravity=3 eval.episodes=6"
+    compiled_in += " system.n_step=2 system.ema_decay=0.9 system.support=[0,1] num_seeds=3"
+    others = [plan(*TINY, word) for word in compiled_in.split()]
+    same = plan(*TINY, "seed=4", "total_steps=99", "system.gamma=0.5", "checkpoint.keep_last=1")
+    assert programs.sources(same) == programs.sources(plan(*TINY))
+    assert len({programs.sources(x) for x in (same, *others)}) == 1 + len(others)
+
+    monkeypatch.setitem(sys.modules, "edited", SimpleNamespace(__file__="edited.py"))
+    before = programs.sources(same), programs.compiler(same)
+    Path("edited.py").write_text("gravity = 3")
+    monkeypatch.setenv("XLA_FLAGS", "")
+    assert not {programs.sources(same), programs.compiler(same)} & {*before}
+
+
+def test_only_our_own_command_on_our_own_code_skips_tracing(monkeypatch):
+    assert not programs.is_predictable(plan(*TINY))
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", SimpleNamespace(name="systems.mpo"))
+    assert programs.is_predictable(plan(*TINY))
+    for word in ("env=python/examples.jax_task:Homing", "network.module=flax.linen:LayerNorm"):
+        assert not programs.is_predictable(plan(*TINY, word))
+
+
+@pytest.mark.parametrize(
+    ("system", "env"),
+    [
+        pytest.param(x, env, marks=() if (x, env) == ("spo", "cartpole") else pytest.mark.slow)
+        for x in SYSTEMS
+        for env in ("cartpole", "pendulum")
+    ],
+)
+def test_no_float_setting_is_compiled_in(system, env):
+    """The store takes this on trust."""
+    first = plan(f"env=gymnax/{env}", system=system)
+    floats = float_settings(first.config.system)
+    words = [f"system.{name}={0.9 * x + 0.01}" for name, x in floats.items()]
+    second = plan(f"env=gymnax/{env}", "seed=3", "total_steps=77", *words, system=system)
+
+    def texts(plan):
+        runtime = plan.runtime
+        evaluate = plan.evaluator.lower(runtime.abstract_state.params)
+        return [x.as_text() for x in (runtime.lower_init(), runtime.lower_advance(), evaluate)]
+
+    assert texts(first) == texts(second)
+
+
+@pytest.mark.parametrize(
+    ("words", "devices", "threads"),
+    [
+        ("env=gymnax/cartpole", 1, "1"),
+        ("env=gymnax/cartpole num_seeds=6", 3, "1"),
+        ("env=gymnax/breakout num_seeds=8", 4, None),
+        ("env=gymnasium/CartPole-v1 num_seeds=4", None, None),
+    ],
+)
+def test_cores_go_to_members_and_to_wide_networks(monkeypatch, words, devices, threads):
+    made = []
+    monkeypatch.setattr(cpu, "cores", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(cpu, "make_devices", made.append)
+    with mock.patch.dict(os.environ, clear=True):
+        cores.arrange(find_system("vmpo"), parse_options(words.split()))
+        assert (made, os.environ.get("PJRT_NPROC")) == ([devices] if devices else [], threads)
