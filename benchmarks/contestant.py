@@ -1,8 +1,11 @@
 """Our side of a race for throughput. Run by `throughput`.
 
 python -m benchmarks.contestant SYSTEM|product|bare|wrapped [KEY=VALUE ...]
+
+With `cores=N` it keeps to that many cores, and has a device on each.
 """
 
+import os
 import sys
 from typing import Any
 
@@ -16,7 +19,7 @@ from stoix_like.core.records import Tree
 from stoix_like.core.simulator import Simulator
 from stoix_like.experiment import cores
 from stoix_like.experiment.plan import make_plan
-from stoix_like.runtime import costs, episodes, placement
+from stoix_like.runtime import costs, cpu, episodes, placement
 
 STEPS_PER_CALL = 32_768
 
@@ -62,6 +65,7 @@ def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
     """Steps under random actions: of Brax alone, or with our resets, scores and time steps."""
     from brax import envs as brax_envs
 
+    cpu.unroll_random_numbers()  # As a run does.
     simulator = catalogue.make_task(resolve.preset_env(env))
     assert isinstance(simulator, Simulator)
     brax = brax_envs.get_environment(env.partition("/")[2], backend=simulator.spec.backend)
@@ -88,6 +92,9 @@ def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
 def main(what: str, *words: str) -> None:
     placement.skip_absent_tpu()
     typed = parse_options(words)
+    if count := typed.pop("cores", None):
+        os.sched_setaffinity(0, cpu.cores()[:count])
+        cpu.make_devices(count)
     if what == "product":
         product()
     elif what in ("bare", "wrapped"):

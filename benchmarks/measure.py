@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import queue
+import re
 import statistics
 import subprocess
 import sys
@@ -33,6 +34,7 @@ THRESHOLDS = {
     "playground/CartpoleBalance": 900,
     "probe/recall": 1,
 }
+SYSTEMS = ["mpo", "vmpo", "spo", "ppo"]
 CLASSIC = list(THRESHOLDS)[:3]
 EPISODES = "eval.episodes=128"  # As many as the evaluations of Rejax and Stoix have.
 SEEDS = [0, 1, 2, 3, 4]  # The presets were tuned on seeds from 100 up.
@@ -50,6 +52,9 @@ def peer_python(name: str, packages: Sequence[str], shared: Sequence[str] = SHAR
     python = str(folder / "bin/python")
     if not (folder / "bin/pip").exists():
         venv.create(folder, with_pip=True)
+    if device() != "cpu":
+        installed = (package.name for package in metadata.distributions())
+        shared = [*shared, *(x for x in installed if re.match("jax.cuda|nvidia|libtpu", x))]
     same = [f"{x}=={metadata.version(x)}" for x in shared]
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages, *same], check=True)
     return python
@@ -144,6 +149,10 @@ def matching(runs: list[dict[str, Any]], **facts: Any) -> list[dict[str, Any]]:
 def median_seconds(runs: list[dict[str, Any]]) -> float:
     """A miss counts as endless."""
     return statistics.median(run["seconds"] if run["reached"] else math.inf for run in runs)
+
+
+def first_crossing(steps: list[int], returns: list[float], goal: float) -> float:
+    return next((step for step, x in zip(steps, returns, strict=True) if x >= goal), math.inf)
 
 
 def save(name: str, runs: list[dict[str, Any]], **facts: Any) -> None:

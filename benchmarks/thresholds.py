@@ -9,9 +9,7 @@ import argparse
 import itertools
 import tempfile
 
-from benchmarks.measure import SEEDS, THRESHOLDS, save, to_threshold
-
-SYSTEMS = ["mpo", "vmpo", "spo", "ppo"]
+from benchmarks.measure import SEEDS, SYSTEMS, THRESHOLDS, save, to_threshold
 
 
 def main() -> None:

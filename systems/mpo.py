@@ -64,6 +64,9 @@ class MPOConfig(ImitationConfig, ReplayConfig, DualConfig):
     exploration: float = setting(
         0.05, "How far the E-step's prior is moved towards uniform.", least=0, most=1
     )
+    random_actions: float = setting(
+        0.05, "Share of uniform draws in the discrete actions collected.", least=0, most=1
+    )
 
     @property
     def window_length(self) -> int:
@@ -122,7 +125,7 @@ class MPO(ActorCritic[MPOConfig]):
     ) -> tuple[Array, Tree]:
         policy = self.policy(params, obs, mode)
         if mode.training:
-            policy = policy.smoothed(self.config.exploration)
+            policy = policy.smoothed(self.config.random_actions)
         action = choose(policy, key, mode)
         return policy.squash(action), (action, policy.log_prob(action))
 

@@ -31,6 +31,7 @@ from stoix_like.rl.on_policy import Batch, OnPolicyConfig
 class VMPOConfig(OnPolicyConfig, DualConfig):
     name: str = inherited(SystemConfig, "name", "vmpo")
     initial_temperature: float = inherited(DualConfig, "initial_temperature", 1.0)
+    entropy_weight: float = inherited(OnPolicyConfig, "entropy_weight", 0.1)
     target_period: int = setting(1, "Rollouts between refreshes of the target policy.", least=1)
 
 

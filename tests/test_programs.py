@@ -1,5 +1,6 @@
 """A run that has been seen before is not traced again, and no other run gets its programs."""
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -55,6 +56,15 @@ def test_a_program_is_traced_once_for_each_state_of_its_sources(traced):
     assert [traced.run(sources) for sources in "aabba"] == [1, 1, 2, 2, 2]
     traced.factor += 1
     assert [traced.run(sources) for sources in "cc"] == [3, 3]
+
+
+def test_programs_with_one_text_but_other_arguments_are_not_confused(traced):
+    cases = [("a", {"a": 1.0, "b": 2.0}), ("b", {"a": 1.0, "b": 2.0}), ("b", {"b": 2.0})]
+    for number, (used, floats) in enumerate(cases):
+        program = jax.jit(lambda floats, used=used: traced.factor * floats[used])
+        store = ProgramStore(Path("store"), jax.devices()[:1], "", str(number))
+        compiled = store.start("scale", functools.partial(program.lower, floats)).result()
+        assert compiled(floats) == traced.factor * floats[used]
 
 
 def test_a_damaged_or_unwritable_store_costs_only_a_trace(traced):

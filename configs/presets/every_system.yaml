@@ -1,5 +1,9 @@
 # Applied before a system's own presets. The format is described in docs/settings.md.
 
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+  settings:
+    system: {normalise_observations: false}  # It would magnify the cells that seldom change.
+
 - envs: [brax/*]
   settings:
     env: {kwargs: {backend: spring}}  # About 15 times as fast as Brax's default.

@@ -3,8 +3,14 @@
 - envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:
     total_steps: 100_000
-    system: {epsilon: 0.03}  # A greedier E-step drops actions before their values are known.
+    # A greedier E-step drops actions before their values are known.
+    system: {epsilon: 0.03, anneal: true}
     eval: {every_steps: 2048}
+
+- envs: [gymnax/cartpole, gymnasium/cartpole]
+  settings:
+    # A cart that drifts fails only after hundreds of steps.
+    system: {gamma: 0.995, n_step: 8, random_actions: 0.2}
 
 - envs: [gymnax/acrobot, gymnasium/acrobot]
   settings:
@@ -29,8 +35,21 @@
   settings:
     total_steps: 2_000_000
     num_envs: 64
-    system: {updates: 8, batch_size: 256, warmup_steps: 4096, epsilon: 0.03}
-    network: {torso: [128, 128], critic_head: [128]}
+    system:
+      gamma: 0.995
+      n_step: 3
+      critic: hl_gauss
+      learning_rate: 3.0e-3
+      ema_decay: 0.995
+      updates: 8
+      batch_size: 256
+      buffer_size: 30_000
+      warmup_steps: 4096
+      tau: 0.2
+      epsilon: 0.01
+      exploration: 0.03
+      random_actions: 0.005  # One can end a game, so more would keep its late states unseen.
+    network: {torso: [128, 128], critic_head: [128], layer_norm: true}
     eval: {every_steps: 100_000}
   accelerator: &accelerator
     total_steps: 20_000_000

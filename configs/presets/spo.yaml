@@ -10,11 +10,17 @@
     total_steps: 50_000
     eval: {every_steps: 2048}
 
+- envs: [gymnax/acrobot]
+  settings:
+    system: {ema_decay: 0.99}
+
 # The reference layout: docs/spo.md. Any change here that adds a leaf to the checkpoint breaks it.
 - envs: [gymnax/cartpole]
   settings:
-    total_steps: 40_000
+    total_steps: 80_000
     system:
+      anneal: true
+      epsilon: 0.05
       store_next_obs: false
       normalise_observations: false
       normalise_values: false
@@ -32,7 +38,14 @@
   settings:
     total_steps: 1_000_000
     num_envs: 64
-    system: {rollout_length: 16, batch_size: 32, buffer_size: 8192}
+    system:
+      learning_rate: 2.0e-3
+      anneal: true
+      ema_decay: 0.995
+      rollout_length: 16
+      batch_size: 32
+      buffer_size: 8192
+      num_particles: 8
     network: {torso: [128, 128], critic_head: [], layer_norm: false}
     eval: {every_steps: 51_200}
   accelerator: &accelerator  # The paper's sizes.

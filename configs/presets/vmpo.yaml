@@ -11,13 +11,24 @@
 - envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:
     total_steps: 200_000
-    eval: {every_steps: 4096}
+    eval: {every_steps: 8192}
 
 - envs: [gymnax/pendulum, gymnasium/pendulum]
   settings:
-    total_steps: 300_000
-    system: {gamma: 0.95, entropy_weight: 0.1}
-    eval: {every_steps: 4096}
+    total_steps: 200_000
+    num_envs: 8
+    system:
+      gamma: 0.95
+      gae_lambda: 0.7
+      rollout_length: 200  # A whole episode. They all start together, so less is one phase of it.
+      epochs: 8
+      minibatches: 8
+      learning_rate: 3.0e-3
+      entropy_weight: 0.03
+      epsilon: 0.02
+      epsilon_mean: 0.05
+    network: {activation: silu, layer_norm: false, initial_scale: 1.2}
+    eval: {every_steps: 9600}
 
 - envs: [gymnax/*, python/*]
   accelerator:
@@ -29,8 +40,16 @@
   settings:
     total_steps: 5_000_000
     num_envs: 64
-    system: {minibatches: 8}
-    network: {torso: [128, 128], critic_head: []}
+    system:
+      gamma: 0.995
+      gae_lambda: 0.7
+      epochs: 2
+      minibatches: 8
+      learning_rate: 3.0e-3
+      entropy_weight: 0.2
+      epsilon: 0.3
+      epsilon_policy: 0.03
+    network: {shared: false, torso: [128, 128], critic_head: [], layer_norm: false}
     eval: {every_steps: 204_800}
   accelerator: &accelerator
     total_steps: 50_000_000
@@ -43,10 +62,23 @@
   settings:
     total_steps: 5_000_000
     num_envs: 128
-    system: {gamma: 0.997, rollout_length: 64, minibatches: 8, gae_lambda: 0.97}
+    system:
+      {gamma: 0.997, gae_lambda: 0.97, rollout_length: 64, minibatches: 8, entropy_weight: 0.01}
     network: {shared: false, activation: tanh, layer_norm: false}
     eval: {every_steps: 98_304}
   accelerator: *accelerator
+
+- envs: [brax/hopper]
+  cpu:
+    total_steps: 10_000_000
+    eval: {every_steps: 491_520}
+
+- envs: [brax/ant]
+  settings:
+    system: {gamma: 0.97, gae_lambda: 0.9, rollout_length: 16}
+  cpu:
+    total_steps: 4_500_000
+    eval: {every_steps: 307_200}
 
 - envs: [brax/inverted_pendulum]
   settings:
@@ -56,6 +88,7 @@
 - envs: [gymnasium/lunarlander, gymnasium/lunarlandercontinuous]
   settings:
     total_steps: 1_000_000
-    system: {gamma: 0.999, gae_lambda: 0.98, rollout_length: 128, minibatches: 8}
+    system:
+      {gamma: 0.999, gae_lambda: 0.98, rollout_length: 128, minibatches: 8, entropy_weight: 0.01}
     network: {shared: false}
     eval: {every_steps: 102_400}

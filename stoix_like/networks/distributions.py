@@ -210,8 +210,12 @@ class SquashedGaussian(NamedTuple):
         return (-0.5 * z**2 - jnp.log(self.scale) - 0.5 * math.log(2 * math.pi)).sum(-1)
 
     def entropy(self) -> Array:
-        """Of u, before the squashing."""
-        return (jnp.log(self.scale) + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+        """Of tanh(u), by three-point quadrature. That of u would reward an endless scale."""
+        offset = math.sqrt(3) * self.scale
+        points = (self.mean - offset, self.mean, self.mean + offset)
+        low, middle, high = (2 * (math.log(2) - jnp.logaddexp(u, -u)) for u in points)
+        log_slope = (low + 4 * middle + high) / 6
+        return (jnp.log(self.scale) + 0.5 * math.log(2 * math.pi * math.e) + log_slope).sum(-1)
 
     def smoothed(self, fraction: Array | float) -> "SquashedGaussian":
         """Unchanged: the head's floor under the scale already keeps every action possible."""

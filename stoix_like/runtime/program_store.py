@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled, Lowered
 
@@ -41,7 +42,7 @@ class ProgramStore:
         if (linked := self._read(link)) and (loading := self._load(*pickle.loads(linked))):
             return loading
         program = lower()
-        parts = (_name(self.compiler, program.as_text()), program.in_tree, program.out_tree)
+        parts = (_name(self.compiler, _identity(program)), program.in_tree, program.out_tree)
         self._write(link, lambda: pickle.dumps(parts))
 
         def keep(compiled: Compiled) -> None:
@@ -78,6 +79,14 @@ class ProgramStore:
             for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
                 if (room := room - files[path].st_size) < 0:
                     path.unlink(missing_ok=True)
+
+
+def _identity(program: Lowered) -> str:
+    """The text lacks the arguments that go unused, and does not say which the others are."""
+    module: Any = program.compiler_ir()
+    main = next(x for x in module.body.operations if x.attributes["sym_name"].value == "main")
+    used = [str(argument.location) for argument in main.arguments]
+    return repr((jax.tree.leaves_with_path(program.args_info), used)) + program.as_text()
 
 
 def _name(*texts: str) -> str:
