@@ -35,7 +35,7 @@ SWEEPS: dict[str, dict[str, Any]] = {
         "systems": ["mpo", "vmpo", "spo"],
         "envs": [_BREAKOUT, *_OTHERS],
         "seeds": THREE,
-        "rules": [{"systems": "vmpo", "envs": _OTHERS, "overrides": {"total_steps": 2e6}}],
+        "rules": [{"systems": ["mpo", "vmpo"], "envs": _OTHERS, "skip": True}],
     },
     "untuned": {
         "systems": SYSTEMS,

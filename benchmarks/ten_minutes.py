@@ -42,7 +42,7 @@ def theirs(python: str, algorithm: str, env: str, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--systems", nargs="+", default=["mpo", *PEERS])
+    parser.add_argument("--systems", nargs="+", default=["vmpo", *PEERS])
     parser.add_argument("--envs", nargs="+", choices=ENVS, default=ENVS)
     asked = parser.parse_args()
     peer = functools.partial(theirs, measure.rejax_python() if {*asked.systems} & {*PEERS} else "")

@@ -62,7 +62,7 @@ class MPOConfig(ImitationConfig, ReplayConfig, DualConfig):
         2, "Such actions averaged in a bootstrap value; 1 is a Gaussian's mean.", least=1
     )
     exploration: float = setting(
-        0.05, "How far the E-step's prior is moved towards uniform.", least=0, most=1
+        0.15, "How far the E-step's prior is moved towards uniform.", least=0, most=1
     )
     random_actions: float = setting(
         0.05, "Share of uniform draws in the discrete actions collected.", least=0, most=1

@@ -4,7 +4,7 @@
   settings:
     total_steps: 100_000
     # A greedier E-step drops actions before their values are known.
-    system: {epsilon: 0.03, anneal: true}
+    system: {epsilon: 0.03, exploration: 0.05, anneal: true}
     eval: {every_steps: 2048}
 
 - envs: [gymnax/cartpole, gymnasium/cartpole]
@@ -20,7 +20,7 @@
   settings:
     total_steps: 10_000
     num_envs: 8
-    system: {n_step: 3, learning_rate: 3.0e-3}
+    system: {n_step: 3, learning_rate: 3.0e-3, exploration: 0.05}
     network: {activation: silu}
     eval: {every_steps: 512}
 
@@ -71,6 +71,7 @@
       buffer_size: 200_000
       warmup_steps: 4096
       num_samples: 4
+      exploration: 0.05
     network: {activation: silu}
     eval: {every_steps: 50_000}
   accelerator: *accelerator
@@ -90,7 +91,7 @@
 - envs: [playground/*]
   settings:
     total_steps: 500_000
-    system: {critic_weight: 10, epsilon_mean: 0.005, ema_decay: 0.999}
+    system: {critic_weight: 10, epsilon_mean: 0.005, exploration: 0.05, ema_decay: 0.999}
     network: {activation: silu, layer_norm: true}
     eval: {every_steps: 25_000, episodes: 16}
   accelerator: *accelerator
@@ -99,7 +100,7 @@
   settings:
     total_steps: 300_000
     # Without the average, the greedy return swings by hundreds from one evaluation to the next.
-    system: {ema_decay: 0.999, anneal: true, buffer_size: 300_000}
+    system: {ema_decay: 0.999, anneal: true, buffer_size: 300_000, exploration: 0.05}
     network: {shared: false, activation: silu}
     eval: {every_steps: 20_000}
 
@@ -129,6 +130,7 @@
       warmup_steps: 4096
       num_samples: 6
       value_samples: 1
+      exploration: 0.05
       ema_decay: 0.999
     network:
       shared: false
