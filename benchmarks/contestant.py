@@ -29,10 +29,8 @@ def training(system: str, typed: dict[str, Any]) -> None:
     cores.arrange(catalogue.find_system(system), typed)
     plan = make_plan(catalogue.find_system(system), typed)
     runtime, traced = plan.runtime, plan.runtime.trace_advance()
-    state, advance = (
-        runtime.init(runtime.lower_init().compile(), plan.seeds),
-        traced.lower().compile(),
-    )
+    state = runtime.init(runtime.lower_init().compile(), plan.seeds)
+    advance = traced.lower().compile()
     for iteration in range(first := runtime.system.warmup_rollouts):
         state, _ = runtime.advance(advance, state, iteration, 1)
     steps = runtime.steps_per_iteration * len(plan.members)

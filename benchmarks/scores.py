@@ -79,8 +79,8 @@ def _row(result: results.Result) -> dict[str, Any]:
 
 def _summary(runs: list[dict[str, Any]]) -> tuple[Any, ...]:
     first, scores = runs[0], [run["return"] for run in runs]
-    cells = (first["env"], first["system"], first["scale"], f"{first['step']:,}", first["start"])
-    cells += (f"{statistics.mean(scores):.4g}", f"{min(scores):g} to {max(scores):g}")
+    cells = [first["env"], first["system"], first["scale"], f"{first['step']:,}", first["start"]]
+    cells += [f"{statistics.mean(scores):.4g}", f"{min(scores):g} to {max(scores):g}"]
     if (goal := measure.THRESHOLDS.get(first["env"].lower().partition("-")[0])) is None:
         return (*cells, "", "")
     crossings = [measure.first_crossing(run["steps"], run["returns"], goal) for run in runs]

@@ -1,42 +1,38 @@
-"""What search is worth on Breakout-MinAtar: MPO, SPO's bare network, and SPO with search.
+"""What searching adds when SPO is evaluated on Breakout-MinAtar.
 
-python -m benchmarks.search
+python -m benchmarks.search [--folder runs/scores]
 
-Each last checkpoint plays 100 greedy episodes that its run has not seen.
+It plays the checkpoints of `benchmarks.scores --tables minatar`, over 100 new greedy episodes.
 """
 
-import json
-import statistics
-import sys
+import argparse
+import functools
+import itertools
 import tempfile
-from typing import Any
+from pathlib import Path
 
-from benchmarks.measure import SEEDS, save, timed, train
-
-SETTINGS = ["env=gymnax/Breakout-MinAtar", "total_steps=5e5", "eval.every_steps=0"]
-SEARCHES = {"mpo": [False], "spo": [False, True]}
+from benchmarks.measure import ROOT, final_return, one_on_each_core, save, show
+from benchmarks.scores import THREE
 
 
 def main() -> None:
-    runs: list[dict[str, Any]] = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=ROOT / "runs/scores")
+    folder = parser.parse_args().folder.absolute()
+    if not (found := list(folder.glob("minatar/runs/spo-gymnax-breakout-*"))):
+        parser.error(f"{folder} has no such run. Run benchmarks.scores --tables minatar first.")
+    cases = list(itertools.product((False, True), THREE))
     with tempfile.TemporaryDirectory() as cache:
-        for system, seed in ((system, seed) for system in SEARCHES for seed in SEEDS[:3]):
-            with tempfile.TemporaryDirectory() as run:
-                _, cost = train(system, run, cache, *SETTINGS, f"seed={seed}")
-                for search in SEARCHES[system]:
-                    words = [run, "episodes=100", "seed=1000", f"search={search}", "json=true"]
-                    printed, _ = timed(
-                        [sys.executable, "-m", "stoix_like", "evaluate", *words], cache
-                    )
-                    score = json.loads(printed)["mean_return"]
-                    runs.append(
-                        {"system": system, "search": search, "seed": seed, "return": score, **cost}
-                    )
-                    print(runs[-1], flush=True)
-    save("search", runs, settings=SETTINGS)
-    for kind in dict.fromkeys((run["system"], run["search"]) for run in runs):
-        scores = [run["return"] for run in runs if (run["system"], run["search"]) == kind]
-        print(f"{kind[0]}, search={kind[1]}: {statistics.mean(scores):.1f}")
+        play = functools.partial(final_return, str(found[0]), cache)
+        scores = one_on_each_core(
+            functools.partial(play, f"search={search}", f"member={seed}") for search, seed in cases
+        )
+    runs = [
+        {"search": search, "seed": seed, "return": score}
+        for (search, seed), score in zip(cases, scores, strict=True)
+    ]
+    save("search", runs)
+    show(("Search", "Seed", "Return"), *(run.values() for run in runs))
 
 
 if __name__ == "__main__":

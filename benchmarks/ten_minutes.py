@@ -58,10 +58,8 @@ def main() -> None:
     for (system, env), pairs in itertools.groupby(
         zip(entries, results, strict=True), lambda x: x[0][:2]
     ):
-        runs, name = (
-            [run for _, run in pairs],
-            f"rejax_{system.lower()}" if system in PEERS else system,
-        )
+        runs = [run for _, run in pairs]
+        name = f"rejax_{system.lower()}" if system in PEERS else system
         facts = {"peer": REJAX} if system in PEERS else {}
         measure.save(f"ten_minutes_{env.partition('/')[2]}_{name}", runs, **facts)
         rows.append((env, name, f"{statistics.mean(run['sampled'] for run in runs):,.0f}"))

@@ -15,9 +15,17 @@
 
 - envs: [gymnax/pendulum, gymnasium/pendulum]
   settings:
-    total_steps: 300_000
-    system: {gamma: 0.95, entropy_weight: 0.03}
-    eval: {every_steps: 4096}
+    total_steps: 200_000
+    num_envs: 8
+    system:
+      gamma: 0.95
+      gae_lambda: 0.8
+      rollout_length: 200  # A whole episode, as for V-MPO.
+      epochs: 8
+      minibatches: 8
+      learning_rate: 3.0e-3
+    network: {activation: silu, layer_norm: false}
+    eval: {every_steps: 9600}
 
 - envs: [gymnax/*, python/*]
   accelerator:
