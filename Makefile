@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ARGS ?= env=gymnax/cartpole
 
-.PHONY: run test test-slow lint benchmark install pins
+.PHONY: run test test-slow lint benchmark install reference pins
 
 run: $(VENV)/.run  ## Train MPO: make run ARGS="env=brax/hopper seed=3"
 	@$(BIN)/python -m systems.mpo $(ARGS)
@@ -29,6 +29,9 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.run
 	$(BIN)/python -m benchmarks.versus_rejax
+
+reference: $(VENV)/.run  ## Rewrite docs/reference.md from the settings' dataclasses.
+	$(BIN)/python -m docs.make_reference
 
 pins:  ## Rewrite requirements/ from pyproject.toml. Needs uv.
 	$(COMPILE) --extra dev -o requirements/dev.txt

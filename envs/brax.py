@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,7 @@ with contextlib.redirect_stdout(io.StringIO()):  # It reports optional GPU back 
     from brax.envs.wrappers import training
 
 EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
+_TRAINING_WRAPPERS = (training.AutoResetWrapper, training.VmapWrapper, training.EpisodeWrapper)
 
 
 class _WithOldClip:
@@ -44,10 +46,11 @@ fluid.jp = _WithOldClip()
 
 
 class BraxEnvironment:
-    def __init__(self, name: str, env: Any, time_limit: int = EPISODE_LENGTH) -> None:
-        self._env = env
+    def __init__(self, name: str, env: Any, length: int = EPISODE_LENGTH, repeat: int = 1) -> None:
+        """As in Brax, an action is played `repeat` times, and `length` counts each of those."""
+        self._env, self._repeat, time_limit = env, repeat, math.ceil(length / repeat)
         self._reset = jax.jit(env.reset)  # Traced once, though three programs call it.
-        self._step = jax.jit(env.step)
+        self._step = jax.jit(env.step if repeat == 1 else self._repeated)
         observations = traced_space(self._reset.eval_shape(np.zeros(2, np.uint32)).obs)
         high = np.ones(env.action_size, np.float32)
         backend = getattr(env, "backend", None)
@@ -64,29 +67,40 @@ class BraxEnvironment:
         success = reported_success(state.metrics, state.info)
         return state, Outcome(state.obs, state.reward, state.done, success=success)
 
+    def _repeated(self, state: Tree, action: Array) -> Tree:
+        def once(state: Tree, _: None) -> tuple[Tree, Array]:
+            state = self._env.step(state, action)
+            return state, state.reward
+
+        state, rewards = jax.lax.scan(once, state, length=self._repeat)
+        return state.replace(reward=rewards.sum(0))
+
     def camera(self) -> Camera | None:
         from .cameras import brax_camera
 
-        return brax_camera(self._env) if hasattr(self._env, "sys") else None
+        return brax_camera(self._env, self._repeat) if hasattr(self._env, "sys") else None
 
 
-def unwrapped(env: Any) -> tuple[Any, int]:
-    """`env` without the wrappers that `brax.envs.create` adds, and the time limit that they set."""
-    time_limit = EPISODE_LENGTH
-    while isinstance(
-        env, training.AutoResetWrapper | training.VmapWrapper | training.EpisodeWrapper
-    ):
+def unwrapped(env: Any) -> tuple[Any, int, int]:
+    """`env` without the wrappers of `brax.envs.create`, and their episode length and repeat."""
+    length, repeat = EPISODE_LENGTH, 1
+    while isinstance(env, _TRAINING_WRAPPERS):
         if isinstance(env, training.EpisodeWrapper):
-            if env.action_repeat != 1:
-                raise UsageError("Brax's action_repeat is not supported. Use n_frames instead.")
-            time_limit = env.episode_length
+            length, repeat = env.episode_length, env.action_repeat
         env = env.env
-    return env, time_limit
+    inner = env
+    while isinstance(inner, brax_envs.Wrapper):
+        if isinstance(inner := inner.env, _TRAINING_WRAPPERS):
+            raise UsageError(
+                f"{type(env).__name__} has Brax's {type(inner).__name__} inside it, which would"
+                " hide how episodes end. Wrap brax.envs.get_environment(NAME) instead."
+            )
+    return env, length, repeat
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> BraxEnvironment:
     """`kwargs` go to the constructor, but for `episode_length`, the time limit."""
-    registry = brax_envs._envs  # Brax has no public list of its tasks.
+    registry = brax_envs._envs  # noqa: SLF001  Brax has no public list of its tasks.
     name = find_task("brax", name, registry)
     accepted = [*parameter_names(registry[name]), "backend", "n_frames", "debug", "episode_length"]
     refuse_unknown(kwargs, accepted)

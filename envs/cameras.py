@@ -35,10 +35,8 @@ def gymnax_camera(env: Any, params: Any) -> Camera | None:
         vis_gym.set_gym_params(twin, env.name, params)
 
         def draw(state: Any) -> np.ndarray:
-            twin.state, twin.last_u = (
-                vis_gym.get_gym_state(state, env.name),
-                getattr(state, "last_u", 0),
-            )
+            twin.state = vis_gym.get_gym_state(state, env.name)
+            twin.last_u = getattr(state, "last_u", 0)
             return twin.render()
 
         return Camera(twin.metadata["render_fps"], draw)
@@ -47,7 +45,7 @@ def gymnax_camera(env: Any, params: Any) -> Camera | None:
     return None
 
 
-def brax_camera(env: Any) -> Camera:
+def brax_camera(env: Any, repeat: int) -> Camera:
     from brax.io import html
     from scipy.spatial.transform import Rotation
 
@@ -62,10 +60,10 @@ def brax_camera(env: Any) -> Camera:
         return sketch(centres, (turn * own).as_matrix())
 
     def page(states: list[Any]) -> str:
-        timed = env.sys.tree_replace({"opt.timestep": env.dt})
+        timed = env.sys.tree_replace({"opt.timestep": repeat * env.dt})
         return html.render(timed, [x.pipeline_state for x in states], height="100vh", colab=False)
 
-    return Camera(1 / float(env.dt), draw, page)
+    return Camera(1 / float(repeat * env.dt), draw, page)
 
 
 def _pixels(figure: Any) -> np.ndarray:

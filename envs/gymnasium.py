@@ -52,10 +52,8 @@ def make(name: str, kwargs: Mapping[str, Any]) -> HostTask:
 def task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate: bool) -> HostTask:
     """`sample` is one that `factory` made. It is closed here."""
     with contextlib.closing(sample):
-        observations, actions = (
-            observation_space(sample.observation_space),
-            action_space(sample.action_space),
-        )
+        observations = observation_space(sample.observation_space)
+        actions = action_space(sample.action_space)
         limit = sample.spec and sample.spec.max_episode_steps
         drawable = "rgb_array" in sample.metadata.get("render_modes", ())
 

@@ -127,6 +127,10 @@ def _as_buffer(episode: Episode) -> EpisodeBuffer:
 def _as_gym(space: Tree) -> gym.Space:
     match space:
         case dict():
+            for key in (key for key in space if "/" in key):
+                raise UsageError(
+                    f"Minari cannot read back the observation '{key}': it has a slash."
+                )
             return gym.spaces.Dict({key: _as_gym(part) for key, part in space.items()})
         case tuple():
             return gym.spaces.Tuple(map(_as_gym, space))

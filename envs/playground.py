@@ -15,8 +15,13 @@ from .brax import EPISODE_LENGTH, BraxEnvironment
 
 
 class PlaygroundEnvironment(BraxEnvironment):
-    def __init__(self, name: str, env: Any, time_limit: int = EPISODE_LENGTH) -> None:
-        super().__init__(name, env, time_limit)
+    def __init__(self, name: str, env: Any) -> None:
+        config = env._config  # noqa: SLF001  Playground has no public way to it.
+        length, repeat = (
+            config.get("episode_length", EPISODE_LENGTH),
+            config.get("action_repeat", 1),
+        )
+        super().__init__(name, env, int(length), int(repeat))
         self.spec = dataclasses.replace(
             self.spec, suite="playground", backend=env.mjx_model.impl.value
         )
@@ -25,7 +30,8 @@ class PlaygroundEnvironment(BraxEnvironment):
         from .sketch import Sketch
 
         sketch = Sketch(self._env.mj_model)
-        return Camera(1 / self._env.dt, lambda x: sketch(x.data.geom_xpos, x.data.geom_xmat))
+        rate = 1 / (self._repeat * self._env.dt)
+        return Camera(rate, lambda x: sketch(x.data.geom_xpos, x.data.geom_xmat))
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> PlaygroundEnvironment:
@@ -38,4 +44,4 @@ def make(name: str, kwargs: Mapping[str, Any]) -> PlaygroundEnvironment:
     config = registry.get_default_config(name)
     refuse_unknown(kwargs, list(config))
     config.update({"impl": "jax", **kwargs})  # Its own default, Warp, is for NVIDIA's GPUs.
-    return PlaygroundEnvironment(name, registry.load(name, config), int(config.episode_length))
+    return PlaygroundEnvironment(name, registry.load(name, config))

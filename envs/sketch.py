@@ -17,10 +17,8 @@ class Sketch:
     def __init__(self, model: Any) -> None:
         self._model, self._moving = model, model.geom_bodyid > 0
         solid = (model.geom_type > 1) & (model.geom_group < 3) & (model.geom_rgba[:, 3] > 0)
-        self._solids, self._floors = (
-            np.flatnonzero(solid).tolist(),
-            np.flatnonzero(model.geom_type == PLANE),
-        )
+        self._solids = np.flatnonzero(solid).tolist()
+        self._floors = np.flatnonzero(model.geom_type == PLANE)
         self._focus: np.ndarray | None = None
 
     def __call__(self, centres: np.ndarray, rotations: np.ndarray) -> np.ndarray:
@@ -53,10 +51,8 @@ class Sketch:
             flat = np.ptp(bodies[:, 2]) < 0.02 * reach.max() and len(bodies) > 2
             tilt = np.radians(80 if flat else 15)  # What lies in a plane is seen from above.
             up, towards = [0, np.sin(tilt), np.cos(tilt)], [0, -np.cos(tilt), np.sin(tilt)]
-            self._view, self._zoom = (
-                np.array([[1, 0, 0], up, towards]),
-                HEIGHT / (3.6 * reach.max()),
-            )
+            self._view = np.array([[1, 0, 0], up, towards])
+            self._zoom = HEIGHT / (3.6 * reach.max())
             self._focus = middle
         slack = HEIGHT / self._zoom / 6
         self._focus = np.clip(self._focus, middle - slack, middle + slack)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 import stoix_like
-from stoix_like import ActorCritic, ActorValue, Agent, Optimiser, Params, Rollout, setting
+from stoix_like import ActorCritic, Agent, Optimiser, Params, Rollout, setting
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,6 @@ class A2CConfig(stoix_like.SystemConfig):
 
 class A2C(ActorCritic[A2CConfig]):
     Config = A2CConfig
-
-    def __init__(self, config: A2CConfig, network: Any, spec: Any, num_envs: int) -> None:
-        super().__init__(config, network, spec, num_envs)
-        self.network = ActorValue(network, spec)
-
-    def init(self, key: jax.Array) -> Agent:
-        params = Params.initial(self.network.initial_weights(key), None, self.config, self.spec)
-        return Agent(params, Optimiser(self.config).init(params))
 
     def act(self, params: Params, obs: Any, key: jax.Array, mode: Any, world: Any) -> tuple:
         """The action to play, and what `learn` will find in `rollout.extras`."""

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from stoix_like.core.settings import setting
     from stoix_like.core.spaces import Box, Discrete, Image, MultiDiscrete, Numbers
     from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
-    from stoix_like.networks.actor_critic import ActorValue
     from stoix_like.policies.policy import Policy
     from stoix_like.rl.actor_critic import ActorCritic
     from stoix_like.rl.learner import Optimiser, Params
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ActorCritic",
-    "ActorValue",
     "Agent",
     "Box",
     "Discrete",
@@ -70,7 +68,6 @@ _HOMES = {
     "core.settings": "setting",
     "core.spaces": "Box Discrete Image MultiDiscrete Numbers",
     "core.system": "Mode NetworkConfig System SystemConfig",
-    "networks.actor_critic": "ActorValue",
     "policies.policy": "Policy",
     "rl.actor_critic": "ActorCritic",
     "rl.learner": "Optimiser Params",

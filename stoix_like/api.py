@@ -1,13 +1,12 @@
 """Training and loading policies from Python."""
 
 import dataclasses
-import functools
 import json
 import os
 import pathlib
 import signal
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ import flax.linen as nn
 from stoix_like.config import catalogue
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError
-from stoix_like.core.settings import parse
+from stoix_like.core.settings import NAMED, dotted, nested, parse
 from stoix_like.core.system import NetworkConfig, System, SystemConfig
 from stoix_like.policies import opening
 from stoix_like.policies.policy import Policy
@@ -120,29 +119,19 @@ def load_policy(
 
 def _as_typed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Nested plain values, as the command line gives them."""
+    groups = SystemConfig | NetworkConfig
+    given = {k: dataclasses.asdict(x) if isinstance(x, groups) else x for k, x in settings.items()}
     typed: dict[str, Any] = {}
-    for key, value in _dotted(settings):
+    for key, value in dotted(given):
         if isinstance(value, nn.Module) and key in ("network", "network.torso"):
-            typed.setdefault("network", {}).update(_torso_settings(value))
+            typed |= dotted(_torso_settings(value), "network.")
+        elif isinstance(value, Mapping):  # An empty group.
             continue
-        if key in ("env", "env.name") and not isinstance(value, str):
-            value = f"python/{_name_of_task(value)}"
-        *groups, name = (
-            f"{key}.name".split(".") if key in ("env", "network", "dataset") else key.split(".")
-        )
-        node = functools.reduce(lambda node, group: node.setdefault(group, {}), groups, typed)
-        node[name] = _plain(key, value)
-    return typed
-
-
-def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, SystemConfig | NetworkConfig):
-            value = dataclasses.asdict(value)
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
+        elif key in ("env", "env.name") and not isinstance(value, str):
+            typed["env.name"] = f"python/{_name_of_task(value)}"
         else:
-            yield f"{prefix}{key}", value
+            typed[f"{key}.name" if key in NAMED else key] = _plain(key, value)
+    return nested(typed)
 
 
 def _plain(key: str, value: Any) -> Any:

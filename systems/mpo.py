@@ -1,6 +1,6 @@
 """Maximum a Posteriori Policy Optimisation, for discrete and continuous actions.
 
-Abdolmaleki et al. 2018, with the decoupled Gaussian of "Relative Entropy Regularized Policy
+Abdolmaleki et al. 2018, with the decoupled Gaussian of "Relative Entropy Regularized Distribution
 Iteration". With `system.critic=categorical` it is DMPO. Each gradient step on replayed windows
   1. fits the critic to a return bootstrapped from the target network,
   2. weights the target policy's actions by their value, within a KL budget (the E-step),
@@ -94,6 +94,18 @@ class Step(NamedTuple):
     next_obs: Observation  # before any reset; stored without its memory
 
 
+class Batch(NamedTuple):
+    """What one gradient step learns from."""
+
+    params: Params  # before the step: for the target network and the statistics
+    steps: Step  # [time, windows], with the target network's memory
+    target: Target  # of the critic, as returns
+    key: Key
+    memory: Tree = None  # of the online network; that of the first step counts
+    recorded: int = 0  # how many of the first windows are from a dataset
+    offline: bool = False
+
+
 class MPO(ActorCritic[MPOConfig]):
     Config = MPOConfig
 
@@ -112,13 +124,10 @@ class MPO(ActorCritic[MPOConfig]):
         return self.replay.warmup_rollouts
 
     def init(self, key: Key) -> Agent:
-        config, spec = self.config, self.spec
-        weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
-        params = Params.initial(weights, duals, config, spec)
-        obs, number, flag = blank_observation(spec), jnp.float32(0), jnp.bool(False)
+        obs, number, flag = blank_observation(self.spec), jnp.float32(0), jnp.bool(False)
         first = obs._replace(memory=self.blank_memory())
-        step = Step(first, blank_action(spec), number, number, flag, flag, obs)
-        return Agent(params, Optimiser(config).init(params), self.replay.init(step))
+        step = Step(first, blank_action(self.spec), number, number, flag, flag, obs)
+        return super().init(key)._replace(buffer_state=self.replay.init(step))
 
     def act(
         self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
@@ -150,49 +159,36 @@ class MPO(ActorCritic[MPOConfig]):
         self, agent: Agent, recorded: Windows | None, key: Key, progress: Array
     ) -> tuple[Agent, Metrics]:
         optimiser = Optimiser(self.config, progress)
-        update = functools.partial(self.update, optimiser, agent.buffer_state)
+        update = functools.partial(self._update, optimiser, agent.buffer_state)
         inputs = (jax.random.split(key, (self.config.updates, 3)), recorded)
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), inputs)
         return agent._replace(params=params, opt_states=states), metrics
 
-    def update(
+    def _update(
         self, optimiser: Optimiser, buffer: Tree, state: tuple[Params, OptStates], inputs: Tree
     ) -> tuple[tuple[Params, OptStates], Metrics]:
         """One gradient step."""
         config, (params, opt_states), (keys, recorded) = self.config, state, inputs
-        window, memory = self.burnt_in(params, self.windows(buffer, recorded, keys[0]))
-        estimate = self.retrace_target if config.returns == "retrace" else self.n_step_target
+        window, memory = self._burnt_in(params, self._windows(buffer, recorded, keys[0]))
+        estimate = self._retrace_target if config.returns == "retrace" else self._n_step_target
         target = estimate(params, window, keys[1])
         params = params.with_returns(target.mean(), config.value_rate, self.critic)
-        batch = self.trained(window)
-        count, offline = recorded.reward.shape[1] if recorded else 0, buffer is None
-        loss = functools.partial(self.loss, params, batch, target, keys[2], memory=memory)
-        loss = functools.partial(loss, recorded=count, offline=offline)
+        count = recorded.reward.shape[1] if recorded else 0
+        batch = Batch(params, self._trained(window), target, keys[2], memory, count, buffer is None)
+        loss = functools.partial(self.loss, batch)
         params, opt_states, metrics = optimiser.step(loss, params, opt_states)
         due = opt_states.gradient_steps % config.target_period == 0
         return (params.with_target_moved(config.tau * due), opt_states), metrics
 
-    def loss(
-        self,
-        params: Params,
-        batch: Step,
-        target: Target,
-        key: Key,
-        weights: Tree,
-        duals: Duals,
-        memory: Tree = None,
-        recorded: int = 0,
-        offline: bool = False,
-    ) -> tuple[Array, Metrics]:
-        """As a function of the online `weights` and `duals`. The first windows are `recorded`."""
-        config = self.config
-        params, target = jax.lax.stop_gradient((params, target))
-        memory, _ = self.unroll(params, weights, batch.obs._replace(memory=memory))
-        policy, q = self.forward(params, weights, batch.obs._replace(memory=memory))
-        old_policy, old_q = self.forward(params, params.target_ac_params, batch.obs)
+    def loss(self, batch: Batch, weights: Tree, duals: Duals) -> tuple[Array, Metrics]:
+        config, steps = self.config, batch.steps
+        params, target = jax.lax.stop_gradient((batch.params, batch.target))
+        memory, _ = self._unroll(params, weights, steps.obs._replace(memory=batch.memory))
+        policy, q = self.forward(params, weights, steps.obs._replace(memory=memory))
+        old_policy, old_q = self.forward(params, params.target_ac_params, steps.obs)
 
         standard = target._replace(atoms=params.units.to_standard(target.atoms))
-        critic_loss = self.critic.loss(q(batch.action), standard).mean()
+        critic_loss = self.critic.loss(q(steps.action), standard).mean()
         loss = config.critic_weight * critic_loss
         metrics: Metrics = {
             "critic/target": target.mean().mean(),
@@ -201,15 +197,15 @@ class MPO(ActorCritic[MPOConfig]):
         }
 
         actions, log_prior = old_policy.smoothed_candidates(
-            key, config.num_samples, config.exploration
+            batch.key, config.num_samples, config.exploration
         )
         scores = self.critic.mean(old_q(actions))
-        if recorded:
-            advantage = self.critic.mean(old_q(batch.action)) - (jnp.exp(log_prior) * scores).sum(0)
-            log_prob = policy.log_prob(batch.action)[:, :recorded]
+        if recorded := batch.recorded:
+            advantage = self.critic.mean(old_q(steps.action)) - (jnp.exp(log_prior) * scores).sum(0)
+            log_prob = policy.log_prob(steps.action)[:, :recorded]
             imitation_loss, i_metrics = imitate(log_prob, advantage[:, :recorded], config)
             loss, metrics = loss + imitation_loss, {**metrics, **i_metrics}
-        if offline:  # Nothing would correct the critic about actions that the data lacks.
+        if batch.offline:  # Nothing would correct the critic about actions that the data lacks.
             return loss, metrics
 
         tilted, temperature_loss, e_metrics = e_step(
@@ -220,9 +216,9 @@ class MPO(ActorCritic[MPOConfig]):
         metrics = {**metrics, "loss/policy": policy_loss, **e_metrics, **m_metrics}
         return loss + temperature_loss + policy_loss + kl_loss, metrics
 
-    def windows(self, buffer: Tree, recorded: Windows | None, key: Key) -> Step:
+    def _windows(self, buffer: Tree, recorded: Windows | None, key: Key) -> Step:
         """A batch, as [time, windows]: the recorded ones, and then the replay's."""
-        parts = [self.as_steps(recorded)] if recorded else []
+        parts = [self._as_steps(recorded)] if recorded else []
         if buffer is not None:
             window = self.replay.sample(buffer, key)
             # A resume abandons the episodes that it cannot restore, and no flag marks those ends.
@@ -231,7 +227,7 @@ class MPO(ActorCritic[MPOConfig]):
         size = parts[-1].reward.shape[1]
         return jax.tree.map(lambda *x: jnp.concatenate(x, 1)[:, :size], *parts)
 
-    def as_steps(self, recorded: Windows) -> Step:
+    def _as_steps(self, recorded: Windows) -> Step:
         """Whoever acted is unknown: Retrace becomes tree backup, or for a Gaussian one step."""
         obs, action, reward, done, truncated, next_obs = recorded
         memory = jax.tree.map(lambda x: jnp.zeros(reward.shape + x.shape), self.blank_memory())
@@ -241,15 +237,15 @@ class MPO(ActorCritic[MPOConfig]):
         obs = obs._replace(memory=memory)
         return Step(obs, action, log_prob, reward, done, truncated, next_obs)
 
-    def n_step_target(self, params: Params, window: Step, key: Key) -> Target:
+    def _n_step_target(self, params: Params, window: Step, key: Key) -> Target:
         ends = (window.done, window.truncated)
         sums = returns.n_step(window.reward, *ends, self.config.gamma, self.config.n_step)
-        reward, discount, last = self.trained(sums)
+        reward, discount, last = self._trained(sums)
         final_obs = jax.tree.map(lambda x: x[last, jnp.arange(last.shape[1])], window.next_obs)
-        future = self.bootstrap(params, final_obs, key)
+        future = self._bootstrap(params, final_obs, key)
         return future._replace(atoms=reward[..., None] + discount[..., None] * future.atoms)
 
-    def retrace_target(self, params: Params, window: Step, key: Key) -> Target:
+    def _retrace_target(self, params: Params, window: Step, key: Key) -> Target:
         """Munos et al. 2016, "Safe and Efficient Off-Policy Reinforcement Learning"."""
         policy, q = self.forward(params, params.target_ac_params, window.obs)
         log_ratio = policy.log_prob(window.action) - window.log_prob
@@ -258,36 +254,36 @@ class MPO(ActorCritic[MPOConfig]):
             window.done,
             window.truncated,
             self.config.gamma,
-            next_value=self.bootstrap(params, window.next_obs, key).mean(),
+            next_value=self._bootstrap(params, window.next_obs, key).mean(),
             trace=self.config.retrace_lambda * jnp.exp(jnp.minimum(log_ratio, 0)),
             baseline=params.units.to_value(self.critic.mean(q(window.action))),
         )
-        return Target.certain(self.trained(target))
+        return Target.certain(self._trained(target))
 
-    def bootstrap(self, params: Params, obs: Observation, key: Key) -> Target:
+    def _bootstrap(self, params: Params, obs: Observation, key: Key) -> Target:
         """The return from `obs` according to the target policy and the target critic."""
         policy, q = self.forward(params, params.target_ac_params, obs)
         actions, log_prior = policy.candidates(key, self.config.value_samples)
         future = self.critic.mixture(q(actions), jnp.exp(log_prior))
         return future._replace(atoms=params.units.to_value(future.atoms))
 
-    def burnt_in(self, params: Params, window: Step) -> tuple[Step, Tree]:
+    def _burnt_in(self, params: Params, window: Step) -> tuple[Step, Tree]:
         """The window after its burn-in with the target's memory, and the online network's memory.
 
         Both start from the state stored when acting (Kapturowski et al. 2019, R2D2).
         """
-        before, after = self.unroll(params, params.target_ac_params, window.obs)
+        before, after = self._unroll(params, params.target_ac_params, window.obs)
         lead = jax.tree.map(lambda x: x[: self.config.burn_in + 1], window.obs)
-        online, _ = self.unroll(params, params.ac_params, lead)
+        online, _ = self._unroll(params, params.ac_params, lead)
         window = window._replace(
             obs=window.obs._replace(memory=before), next_obs=window.next_obs._replace(memory=after)
         )
         return jax.tree.map(lambda x: x[self.config.burn_in :], (window, online))
 
-    def unroll(self, params: Params, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
+    def _unroll(self, params: Params, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
         return self.network.unroll(weights, normalised(obs, params.observation_stats))
 
-    def trained(self, window: Tree) -> Tree:
+    def _trained(self, window: Tree) -> Tree:
         """The steps of a window that are trained on. The rest only lengthen their returns."""
         return jax.tree.map(lambda x: x[: self.config.sequence_length], window)
 

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
-from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
-from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
-from stoix_like.networks.actor_critic import ActorValue
+from stoix_like.core.system import Mode, SystemConfig
 from stoix_like.rl import on_policy
 from stoix_like.rl.actor_critic import ActorCritic, choose
-from stoix_like.rl.learner import Optimiser, Params
+from stoix_like.rl.learner import Params
 from stoix_like.rl.on_policy import Batch, OnPolicyConfig
 
 
@@ -29,16 +27,6 @@ class PPOConfig(OnPolicyConfig):
 
 class PPO(ActorCritic[PPOConfig]):
     Config = PPOConfig
-
-    def __init__(
-        self, config: PPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int
-    ) -> None:
-        super().__init__(config, network, spec, num_envs)
-        self.network = ActorValue(network, spec)
-
-    def init(self, key: Key) -> Agent:
-        params = Params.initial(self.network.initial_weights(key), None, self.config, self.spec)
-        return Agent(params, Optimiser(self.config).init(params))
 
     def act(
         self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None

@@ -24,8 +24,7 @@ from stoix_like.core.records import Agent, EpisodeMetrics, Key, Metrics, Observa
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
-from stoix_like.networks.actor_critic import ActorValue
-from stoix_like.networks.distributions import Policy
+from stoix_like.networks.distributions import Distribution
 from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.critics import Units
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
@@ -76,6 +75,16 @@ class Step(NamedTuple):
     next_obs: Observation | None  # before any reset
 
 
+class Batch(NamedTuple):
+    """What one gradient step learns from."""
+
+    params: Params  # before the step: for the statistics
+    steps: Step  # [time, windows]
+    old_policy: Distribution  # the target network's
+    target: Array  # of the critic, as returns
+    known: Array  # which steps have a target
+
+
 class SPO(ActorCritic[SPOConfig]):
     Config = SPOConfig
     searches = True
@@ -89,7 +98,6 @@ class SPO(ActorCritic[SPOConfig]):
                 f"spo has no memory (network={network.memory}): its search sees the simulator's"
                 " hidden state anyway. Use mpo, vmpo or ppo."
             )
-        self.network = ActorValue(network, spec)
         self.replay = Replay(config, num_envs)
 
     @property
@@ -98,15 +106,13 @@ class SPO(ActorCritic[SPOConfig]):
 
     def init(self, key: Key) -> Agent:
         config, spec = self.config, self.spec
-        weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
-        params = Params.initial(weights, duals, config, spec)
         obs, action = blank_observation(spec), blank_action(spec)
         number, flag, each = jnp.float32(0), jnp.bool(False), jnp.zeros(config.num_particles)
         searched = (action, action[None].repeat(len(each), 0), each, each, number)
         info = EpisodeMetrics(number, jnp.int32(0), flag)
         successor = obs if config.store_next_obs else None
         step = Step(obs, *searched, number, flag, flag, info, successor)
-        return Agent(params, Optimiser(config).init(params), self.replay.init(step))
+        return super().init(key)._replace(buffer_state=self.replay.init(step))
 
     def act(
         self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
@@ -119,7 +125,7 @@ class SPO(ActorCritic[SPOConfig]):
         noise_key, search_key, choice_key = jax.random.split(key, 3)
         if mode.training:
             policy = policy.with_noise(noise_key, config.root_noise, config.noise_concentration)
-        temperature = params.dual_params.temperature * self.units(params).scale
+        temperature = params.dual_params.temperature * self._units(params).scale
         found = Search(config, guide, temperature)(world, policy, value, search_key)
         if mode.greedy:
             action = policy.favourite(found.actions, found.weights)
@@ -139,40 +145,31 @@ class SPO(ActorCritic[SPOConfig]):
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array
     ) -> tuple[Agent, Metrics]:
         optimiser = Optimiser(self.config, progress)
-        update = functools.partial(self.update, optimiser, agent.buffer_state)
+        update = functools.partial(self._update, optimiser, agent.buffer_state)
         keys = jax.random.split(key, self.config.updates)
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), keys)
         return agent._replace(params=params, opt_states=states), metrics
 
-    def update(
+    def _update(
         self, optimiser: Optimiser, buffer: Tree, state: tuple[Params, OptStates], key: Key
     ) -> tuple[tuple[Params, OptStates], Metrics]:
         """One gradient step."""
         config, (params, opt_states) = self.config, state
         window = self.replay.sample(buffer, key)
         old_policy, old_value = self.forward(params, params.target_ac_params, window.obs)
-        target, known = self.critic_target(params, window, old_value)
+        target, known = self._critic_target(params, window, old_value)
         params = params.with_returns(target, config.value_rate)
-        loss = functools.partial(self.loss, params, window, old_policy, target, known)
+        loss = functools.partial(self.loss, Batch(params, window, old_policy, target, known))
         params, opt_states, metrics = optimiser.step(loss, params, opt_states)
         return (params.with_target_moved(config.tau), opt_states), metrics
 
-    def loss(
-        self,
-        params: Params,
-        batch: Step,
-        old_policy: Policy,
-        target: Array,
-        known: Array,
-        weights: Tree,
-        duals: Duals,
-    ) -> tuple[Array, Metrics]:
-        """The whole loss, as a function of the online `weights` and `duals` alone."""
-        config, scale = self.config, self.units(params).scale
-        policy, value = self.forward(params, weights, batch.obs)
+    def loss(self, batch: Batch, weights: Tree, duals: Duals) -> tuple[Array, Metrics]:
+        params, steps, old_policy, target, known = batch
+        config, scale = self.config, self._units(params).scale
+        policy, value = self.forward(params, weights, steps.obs)
         critic_loss = 0.5 * (jnp.where(known, (value - target) / scale, 0) ** 2).mean()
 
-        searched = (batch.sampled_actions, batch.search_policy, batch.advantages / scale)
+        searched = (steps.sampled_actions, steps.search_policy, steps.advantages / scale)
         actions, tilted, scores = (jnp.moveaxis(x, 2, 0) for x in searched)
         log_prior = jnp.full_like(scores, -math.log(len(scores)))
         _, temperature_loss, e_metrics = e_step(
@@ -187,12 +184,12 @@ class SPO(ActorCritic[SPOConfig]):
             "loss/critic": critic_loss,
             "loss/policy": policy_loss,
             "policy/entropy": policy.entropy().mean(),
-            "search/effective_particles": effective_size(batch.search_policy).mean(),
+            "search/effective_particles": effective_size(steps.search_policy).mean(),
             **e_metrics,
             **m_metrics,
         }
 
-    def critic_target(self, params: Params, window: Step, old_value: Array) -> tuple[Array, Array]:
+    def _critic_target(self, params: Params, window: Step, old_value: Array) -> tuple[Array, Array]:
         """Lambda-returns from the target critic, and which steps have one."""
         config, cut, known = self.config, window.truncated, jnp.ones_like(window.done)
         if window.next_obs is not None:
@@ -206,12 +203,14 @@ class SPO(ActorCritic[SPOConfig]):
         )
         return jnp.where(known, target, old_value), known
 
-    def forward(self, params: Params, weights: Tree, obs: Observation) -> tuple[Policy, Array]:
+    def forward(
+        self, params: Params, weights: Tree, obs: Observation
+    ) -> tuple[Distribution, Array]:
         """The policy, and the value as a return."""
         policy, value = super().forward(params, weights, obs)
-        return policy, self.units(params).to_value(value)
+        return policy, self._units(params).to_value(value)
 
-    def units(self, params: Params) -> Units:
+    def _units(self, params: Params) -> Units:
         return params.units if self.config.normalise_values else Units(0, self.config.value_scale)
 
 

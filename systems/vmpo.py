@@ -14,16 +14,14 @@ from jax import Array
 
 import stoix_like
 from stoix_like.core.collectives import gathered, own_part
-from stoix_like.core.environment import EnvSpec
 from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import World
-from stoix_like.core.system import Mode, NetworkConfig, SystemConfig
-from stoix_like.networks.actor_critic import ActorValue
+from stoix_like.core.system import Mode, SystemConfig
 from stoix_like.rl import on_policy
 from stoix_like.rl.actor_critic import ActorCritic, choose
 from stoix_like.rl.duals import DualConfig, Duals, constrain, e_step
-from stoix_like.rl.learner import Optimiser, Params
+from stoix_like.rl.learner import Params
 from stoix_like.rl.on_policy import Batch, OnPolicyConfig
 
 
@@ -37,18 +35,6 @@ class VMPOConfig(OnPolicyConfig, DualConfig):
 
 class VMPO(ActorCritic[VMPOConfig]):
     Config = VMPOConfig
-
-    def __init__(
-        self, config: VMPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int
-    ) -> None:
-        super().__init__(config, network, spec, num_envs)
-        self.network = ActorValue(network, spec)
-
-    def init(self, key: Key) -> Agent:
-        config, spec = self.config, self.spec
-        weights, duals = self.network.initial_weights(key), Duals.of(config, spec)
-        params = Params.initial(weights, duals, config, spec)
-        return Agent(params, Optimiser(config).init(params))
 
     def acting_weights(self, params: Params, mode: Mode) -> Tree:
         return params.target_ac_params if mode.training else params.acting(mode)

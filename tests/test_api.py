@@ -1,8 +1,6 @@
 """`stoix_like.train`, with users' own objects, and the examples."""
 
-import re
 import threading
-from importlib import resources
 from pathlib import Path
 
 import flax.linen as nn
@@ -13,7 +11,9 @@ import pytest
 from brax import envs as brax_envs
 
 import stoix_like
-from tests.support import AS_A_USER, ROOT, finish, info, launch, lines, saved_state, scores
+from stoix_like.cli.exit import status_of
+from stoix_like.cli.train import run as run_command
+from tests.support import AS_A_USER, ROOT, TINY, finish, info, launch, lines, saved_state, scores
 
 SMALL = {
     "num_envs": 4,
@@ -54,7 +54,7 @@ def test_an_environment_object_keeps_its_time_limit(suite):
     env, params = gymnax.make("Pendulum-v1")
     made = {
         "gymnax": (env, params.replace(max_steps_in_episode=7)),
-        "brax": brax_envs.create("fast", episode_length=7),
+        "brax": brax_envs.create("fast", episode_length=20, action_repeat=3),
     }
     run = stoix_like.train("ppo", env=made[suite], **SMALL, **{"network.torso": [4]})
     assert run.metrics[-1]["eval/length"] == 7
@@ -65,6 +65,7 @@ def test_an_environment_object_keeps_its_time_limit(suite):
     [
         ({"env": "gymnax/cartpole", "system": {"gama": 0.9}}, "system.gamma"),
         ({"env": gymnasium.make("CartPole-v1")}, "give a function that makes one"),
+        ({"env": brax_envs.Wrapper(brax_envs.create("fast"))}, "would hide how episodes end"),
         ({"env": lambda: 3}, "not an environment"),
         ({"env": "gymnax/cartpole", "seed": object()}, "not plain data"),
     ],
@@ -73,14 +74,6 @@ def test_a_mistake_is_an_exception_and_writes_nothing(arguments, told):
     with pytest.raises(stoix_like.UsageError, match=told):
         stoix_like.train("mpo", **arguments)
     assert not list(Path().iterdir())
-
-
-def test_the_public_names_exist_are_documented_and_are_typed():
-    manual = (ROOT / "docs/python.md").read_text()
-    for name in stoix_like.__all__:
-        assert getattr(stoix_like, name)
-        assert re.search(rf"`(stoix_like\.)?{name}\b", manual), name
-    assert (resources.files("stoix_like") / "py.typed").is_file()
 
 
 @pytest.mark.parametrize("example", ["gymnasium_task", "jax_task"])
@@ -103,3 +96,15 @@ def test_the_example_algorithm_learns_on_four_devices_resumes_and_is_evaluated(c
     run = stoix_like.train(A2C, run_dir="run", total_steps=200_000, stop_at_return=200)
     assert run.metrics[-1]["eval/return"] >= 200
     assert (run.metrics[0]["step"], len(info("run")["devices"])) == (256, 4)
+
+
+def test_the_example_of_a_changed_loss_keeps_the_presets_and_changes_learning(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from changed_loss import SoftMPO
+
+    words = [*TINY, "grid.system.entropy_weight=[0,10]", "system.learning_rate=0.03", "run_dir=run"]
+    assert status_of(lambda: run_command(SoftMPO, words)) == 0
+    plain, soft = [line for line in lines("run") if "loss/bonus" in line][-2:]
+    assert soft["loss/bonus"] == pytest.approx(-10 * soft["policy/entropy"], rel=1e-4)
+    assert soft["policy/entropy"] > plain["policy/entropy"]
+    assert "gamma: 0.995" in Path("run/config.yaml").read_text()

@@ -4,6 +4,7 @@ import csv
 import ipaddress
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stoix_like.sweep.engines import local
+from stoix_like.sweep.engines import local, ray
 from tests.support import (
     FIXTURES,
     copy_of,
@@ -142,7 +143,7 @@ def test_a_slurm_job_is_requeued_on_its_warning_and_adopted_by_the_next_coordina
         "engine=slurm",
         "slurm.cpu_partition=short",
         "slurm.gpus=1",
-        "slurm.options.account=lab",
+        "slurm.options={account:gpulab,cpus-per-task:8,exclusive:false,gres:'gpu:1'}",
     ]
     env = {"PATH": f"{commands}{os.pathsep}{os.environ['PATH']}"}
     first = sweep(*words, env=env)
@@ -155,8 +156,9 @@ def test_a_slurm_job_is_requeued_on_its_warning_and_adopted_by_the_next_coordina
     assert (commands / "requeued").exists()
     assert len(table("sweep")) == 4
     script = (commands / "script").read_text()
-    assert all(f"--{x}\n" in script for x in ("requeue", "partition=short", "account=lab"))
-    assert "gpus" not in script  # The report is an io job.
+    assert all(f"--{x}\n" in script for x in ("requeue", "partition=short", "account=gpulab"))
+    assert re.findall(r"--cpus-per-task=(\d+)", script) == ["8"]
+    assert not re.search("--(gpus|gres|exclusive)", script)  # The report is an io job.
 
 
 def test_slurm_without_slurm_is_refused(monkeypatch):
@@ -172,6 +174,9 @@ def test_cores_and_chips_are_shared_out():
     assert (
         local.confining("gpu", ["2"], ["2"], workers=2)["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
     )
+    assert ray.variables_for({"CPU": 1})["CUDA_VISIBLE_DEVICES"] == ""
+    assert ray.variables_for({"GPU": 0.5}) == {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert ray.variables_for({"GPU": 1}) == ray.variables_for({"TPU": 4}) == {}
     chips = [local.confining("tpu", list("0123"), [x], workers=4) for x in "0123"]
     assert [x["TPU_VISIBLE_CHIPS"] for x in chips] == list("0123")
     assert len({x["TPU_MESH_CONTROLLER_PORT"] for x in chips}) == 4

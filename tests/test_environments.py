@@ -93,10 +93,10 @@ def test_a_truncated_episode_in_every_suite(make):
     assert metrics.episode_length[metrics.is_terminal_step].tolist() == [3, 3, 3]
 
     system = small_mpo(sim.spec, gamma=0.9, n_step=1, sequence_length=3)
-    system.bootstrap = lambda _, obs, key: Target.certain(10 * (obs.agent_view[..., 0] + 1))
+    system._bootstrap = lambda _, obs, key: Target.certain(10 * (obs.agent_view[..., 0] + 1))
     ends = (after.terminated, after.truncated)
     window = Step(before.observation, None, None, after.reward, *ends, next_obs)
-    assert_allclose(system.n_step_target(None, window, KEY).mean().ravel(), [19, 28, 37])
+    assert_allclose(system._n_step_target(None, window, KEY).mean().ravel(), [19, 28, 37])
 
 
 def test_pendulums_step_200_is_truncated():

@@ -70,8 +70,8 @@ def test_retrace_learns_the_target_policys_values_from_another_policys_data():
         action = jax.random.bernoulli(key, 0.1).astype(jnp.int32)
         return action, (action, jnp.log(jnp.array([0.9, 0.1]))[action])
 
-    def critic_only(params, batch, target, key, weights, duals, loss=system.loss, **_):
-        metrics = loss(params, batch, target, key, weights, duals)[1]
+    def critic_only(batch, weights, duals, loss=system.loss):
+        metrics = loss(batch, weights, duals)[1]
         return metrics["loss/critic"], metrics
 
     system.act, system.loss = act, critic_only

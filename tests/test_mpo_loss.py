@@ -16,7 +16,7 @@ from stoix_like.rl.critics import Target
 from stoix_like.rl.duals import Duals
 from stoix_like.rl.learner import Optimiser, gradients
 from stoix_like.runtime.placement import SHARED, SPLIT
-from systems.mpo import Step
+from systems.mpo import Batch, Step
 from tests.support import (
     KEY,
     assert_same_bits,
@@ -48,7 +48,7 @@ def case(continuous, **settings):
 
 
 def loss_of(system, params, batch, target):
-    return system.loss(params, batch, target, KEY, params.ac_params, params.dual_params)
+    return system.loss(Batch(params, batch, target, KEY), params.ac_params, params.dual_params)
 
 
 def with_output(weights, head, change):
@@ -91,7 +91,7 @@ def test_the_whole_policy_loss_agrees_with_rlax(per_dimension):
         ].mean()
 
     def ours(weights, duals):
-        return system.loss(params, batch, target, KEY, weights, duals)[0]
+        return system.loss(Batch(params, batch, target, KEY), weights, duals)[0]
 
     got, expected = (
         jax.jit(jax.value_and_grad(loss, (0, 1)))(params.ac_params, duals)
@@ -131,7 +131,7 @@ def test_an_illegal_action_changes_no_loss_gradient_or_bootstrap():
     @jax.jit
     def everything(params):
         loss = functools.partial(loss_of, system, batch=batch, target=target)
-        return jax.value_and_grad(loss, has_aux=True)(params), system.bootstrap(
+        return jax.value_and_grad(loss, has_aux=True)(params), system._bootstrap(
             params, batch.obs, KEY
         )
 
@@ -178,7 +178,9 @@ def test_raw_gradients_are_equal_on_one_and_four_devices():
     system, params, batch, target = case(False)
 
     def raw(params, batch, target):
-        return gradients(functools.partial(system.loss, params, batch, target, KEY), params)[0]
+        return gradients(functools.partial(system.loss, Batch(params, batch, target, KEY)), params)[
+            0
+        ]
 
     plain = jax.jit(jax.grad(lambda params: loss_of(system, params, batch, target)[0]))(params)
     for devices in (1, 4):
@@ -192,10 +194,10 @@ def test_retrace_weights_later_steps_by_their_clipped_importance():
     window = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
     policy, q = system.forward(params, params.target_ac_params, window.obs)
     window = window._replace(log_prob=policy.log_prob(window.action) - np.log([0.25, 0.5, 1, 9]))
-    one_step = window.reward + 0.99 * system.bootstrap(params, window.next_obs, KEY).mean()
+    one_step = window.reward + 0.99 * system._bootstrap(params, window.next_obs, KEY).mean()
     error = one_step[1] - q(window.action)[1, :, 0]
     expected = one_step[0] + 0.99 * 0.8 * np.array([0.25, 0.5, 1, 1]) * error
-    assert_allclose(system.retrace_target(params, window, KEY).mean()[0], expected, atol=1e-5)
+    assert_allclose(system._retrace_target(params, window, KEY).mean()[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("tau", "period"), [(0.25, 1), (1.0, 3)])
@@ -204,7 +206,7 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
     agent = jax.jit(system.init)(KEY)
     steps = jax.tree.map(lambda x: np.stack([x] * 4, 1), batch)
     buffer = jax.jit(system.replay.add)(agent.buffer_state, steps)
-    update = on_devices(functools.partial(system.update, Optimiser(system.config)))
+    update = on_devices(functools.partial(system._update, Optimiser(system.config)))
     state = agent[:2]
     assert_same_bits(state[0].ac_params, state[0].target_ac_params)
     for step in (1, 2, 3, 4):

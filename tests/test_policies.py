@@ -15,6 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageSequence
 
 from stoix_like import UsageError, load_policy
+from stoix_like.config.schema import EnvConfig
+from stoix_like.core.settings import parse
+from stoix_like.policies import opening
+from stoix_like.policies.request import Request
 from stoix_like.storage import trees
 from tests.support import FIXTURES, command, copy_of, edit, saved_state, scores, tool_command
 
@@ -185,3 +189,10 @@ def test_an_mp4_of_a_gymnasium_task(capsys):
 def test_a_video_that_cannot_be_made_is_refused(file, told, capsys):
     assert tool_command("evaluate", FIXTURES / "spo", f"video={file}") == 2
     assert told in capsys.readouterr().err
+
+
+def test_the_simulators_precision_is_the_runs_unless_one_is_typed():
+    trained = EnvConfig("probe/counter", precision="default")
+    for typed, expected in (({}, "default"), ({"precision": "highest"}, "highest")):
+        _, task = opening.task_maker(parse(Request, {"env": typed}), "run")(trained)
+        assert task.precision == expected

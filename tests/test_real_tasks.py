@@ -115,12 +115,12 @@ def test_a_gymnasium_run_resumes_exactly(task, capfd):
 
 
 def test_a_playground_task_has_its_own_spaces_and_pays_as_it_should():
-    task = simulator("playground/cartpolebalance", episode_length=50)
+    task = simulator("playground/cartpolebalance", episode_length=100, action_repeat=2)
     assert (task.spec.id, task.spec.time_limit) == ("playground/CartpoleBalance", 50)
     assert task.spec.signature == "observations of shape (5,) and 1 continuous actions"
     state, _ = jax.jit(task.reset)(KEY)
     _, after = jax.jit(task.step)(state, np.zeros(1, np.float32), KEY)
-    assert 0.9 < after.reward <= 1
+    assert 1.8 < after.reward <= 2
 
 
 @slow
@@ -153,13 +153,20 @@ def test_evaluating_on_another_brax_task_uses_that_tasks_preset(capsys):
 
 
 @slow
-@pytest.mark.parametrize("name", ["mpo", "spo"])
 @pytest.mark.parametrize("suite", ["gymnax", "brax"])
-def test_the_learner_can_be_built_for_every_task(name, suite):
+def test_a_search_can_be_built_for_every_task(suite):
     tasks = [task for task in task_ids() if task.startswith(suite)]
     assert len(tasks) >= 12
     for task in tasks:
-        plan = make_plan(find_system(name), {"env": task.upper()}, jax.devices()[:1])
+        plan = make_plan(find_system("spo"), {"env": task.upper()}, jax.devices()[:1])
         after, _ = plan.runtime.lower_advance().out_info
         assert jax.tree.structure(after) == jax.tree.structure(plan.runtime.abstract_state)
         assert plan.config.env.name == task
+
+
+@slow
+@pytest.mark.parametrize("task", task_ids())
+def test_every_task_of_gymnax_and_brax_trains(task):
+    words = [*TINY, f"env={task}", "network.critic_head=[8]", "eval.max_steps=5", "total_steps=128"]
+    assert mpo_command(*words, "run_dir=run") == 0
+    assert lines("run")[0]["train/grad_norm"] > 0

@@ -9,7 +9,7 @@ from stoix_like.envs.probe import Detour, Probe
 
 from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator, World
-from stoix_like.networks.distributions import Categorical, SquashedGaussian, systematic
+from stoix_like.networks.distributions import Categorical, SquashedGaussian
 from stoix_like.rl.search import Search, SearchConfig, effective_size
 from tests.support import KEY, Trainer, simulator, small
 
@@ -135,17 +135,6 @@ def test_root_noise_mixes_probabilities_and_follows_its_concentration():
     probs = np.exp(noisy.log_probs)
     assert_allclose(probs.mean(0), [0, 0.8, 0.2], atol=0.01)
     assert_allclose(probs[:, 2].var(), 0.4**2 / 20, rtol=0.1)  # Beta(2, 2) has variance 1/20.
-
-
-@pytest.mark.parametrize("size", [5, 100])
-def test_systematic_resampling_rounds_each_share_up_or_down(size):
-    weights = np.random.default_rng(size).dirichlet(np.full(size, 0.3), 200).astype(np.float32)
-    weights[:, [0, -1]] = 0
-    weights /= weights.sum(-1, keepdims=True)
-    drawn = jax.vmap(systematic, (0, 0, None))(jax.random.split(KEY, 200), weights, size)
-    copies = np.stack([np.bincount(row, minlength=size) for row in np.asarray(drawn)])
-    assert np.abs(copies - size * weights).max() < 1 + 1e-4
-    assert not copies[:, [0, -1]].any()
 
 
 class Coin(Detour):

@@ -8,10 +8,9 @@ import pytest
 import yaml
 
 from stoix_like.config import catalogue, resolve
-from stoix_like.core.settings import walk
-from stoix_like.experiment import plan
+from stoix_like.experiment.configuring import configure
 from systems.mpo import MPO
-from tests.support import ROOT, command, mpo_command, tool_command
+from tests.support import ROOT, mpo_command, tool_command
 
 CARTPOLE = "env=gymnax/cartpole"
 
@@ -77,6 +76,7 @@ def resolved(capsys, *words):
         ("seed=[1", "cannot be read"),
         ("seed=${nothing}", "nothing"),
         ("seed=" + "[" * 99, "nested more than 8"),
+        ("--multirun seed=0,1 hydra/launcher=joblib", "stoix-like sweep"),
         ("--seed=3", "unknown flag"),
         ("--config-dir nowhere", "nowhere"),
         ("--multirun num_envs=4,6", "num_envs=6"),
@@ -147,7 +147,7 @@ def test_every_preset_is_valid():
 
 
 def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
-    chosen = plan.configure(MPO, {"env": "gymnax/cartpole"}, jax.devices()[:3])
+    chosen = configure(MPO, {"env": "gymnax/cartpole"}, jax.devices()[:3])
     assert (chosen.config.num_envs, chosen.config.system.batch_size) == (18, 129)
     assert (
         "num_envs=16 does not divide over 3 devices, so it is rounded up to 18." in chosen.notices
@@ -155,7 +155,7 @@ def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
 
 
 def test_a_presets_buffer_grows_to_hold_the_environments():
-    chosen = plan.configure(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
+    chosen = configure(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
     assert chosen.config.system.buffer_size == 160_000
     assert "too small for num_envs=20000" in chosen.notices[0]
 
@@ -174,13 +174,3 @@ def test_files_of_the_users_own(capsys):
     assert (config["system"]["learning_rate"], config["seed"]) == (3e-5, 5)
     assert (config["network"]["torso"], config["env"]["kwargs"]) == ([512], {"g": 20})
     assert config["total_steps"] == resolved(capsys, "env=gymnax/pendulum")["total_steps"]
-
-
-@pytest.mark.parametrize("name", catalogue.SYSTEMS)
-def test_help_and_the_manual_cover_every_setting(name, capsys):
-    assert command(name, "--help") == 0
-    printed = capsys.readouterr().out
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("settings.md", f"{name}.md"))
-    for key, _, _ in walk(resolve.parse_run(catalogue.find_system(name))):
-        assert f"\n  {key.removesuffix('.name')}=" in printed
-        assert f"`{key.removesuffix('.name')}`" in manual

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stoix_like.core.records import Observation
 from stoix_like.experiment.plan import make_plan
-from systems.spo import SPO, Step
+from systems.spo import SPO, Batch, Step
 from tests import support
 from tests.support import command, is_zero, lines, scores, simulator, small, tool_command
 
@@ -126,7 +126,7 @@ def test_the_critics_target_never_bootstraps_from_a_reset(stored):
     ends = {"truncated": step == 2, "done": step == 4}
     steps = window(reward=jnp.ones(7), next_obs=obs + 1 if stored else None, **ends)
     params = support.random_params(system, np.random.default_rng(0))
-    target, known = system.critic_target(params, steps, 10.0 * (obs + 1))
+    target, known = system._critic_target(params, steps, 10.0 * (obs + 1))
     if stored:
         assert known.all()
         assert_allclose(target, [31.87, 34.3, 37, 1.9, 1, 26.2, 28], rtol=1e-5)
@@ -149,7 +149,7 @@ def test_the_loss_fits_the_search_and_only_the_advantages_reach_the_temperature(
     known = np.arange(8).reshape(2, 4) > 1
 
     def parts(weights, duals):
-        return system.loss(params, batch, old, target, known, weights, duals)[1]
+        return system.loss(Batch(params, batch, old, target, known), weights, duals)[1]
 
     got = parts(params.ac_params, params.dual_params)
     policy, value = system.forward(params, params.ac_params, obs)

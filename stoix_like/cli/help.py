@@ -1,14 +1,8 @@
 """Lists settings with their help, for `--help`."""
 
-import json
 from typing import Any
 
-from stoix_like.core.settings import walk
-
-
-def as_typed(value: Any) -> str:
-    """A value as it is written on the command line."""
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+from stoix_like.core.settings import as_typed, walk
 
 
 def listing(config: Any) -> str:

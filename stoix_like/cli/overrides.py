@@ -15,8 +15,8 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from stoix_like.core.errors import UsageError
+from stoix_like.core.settings import NAMED
 
-NAMED = ("env", "network", "system", "dataset")  # `env=X` is short for `env.name=X`.
 # Never read as a number or a list.
 TEXT = (
     "run_dir",
@@ -35,6 +35,8 @@ def for_hydra(word: str, config_dir: str | None = None, sweeping: bool = False) 
     """Adds the `++` that lets Hydra take a key which it has not seen."""
     key, equals, value = word.partition("=")
     key = key.lstrip("+")
+    if key == "hydra/launcher" and value != "basic":  # It would not tell us of a job's failure.
+        raise UsageError(f"{word} is not supported. For Ray or Slurm, use: stoix-like sweep")
     if key.startswith(("hydra.", "hydra/")):
         return word
     if not equals or key.startswith("~"):

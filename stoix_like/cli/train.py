@@ -1,7 +1,6 @@
 """`python -m systems.NAME KEY=VALUE ...`, on Hydra."""
 
 import argparse
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -9,38 +8,25 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
-import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigSource
-from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
-from stoix_like.cli import overrides
+from stoix_like.cli import composing, overrides
 from stoix_like.cli.exit import run_and_exit
 from stoix_like.cli.help import listing
 from stoix_like.config import catalogue, presets, resolve
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.system import System
 from stoix_like.experiment import cores, plan
+from stoix_like.experiment.configuring import configure
 from stoix_like.storage.run_directory import RunDirectory
 
 MAX_JOBS = 1000
-_EMPTY, _RESOLVED = "stoix_like_empty", "stoix_like_resolved"
-# Hydra is to make no folder and no log of its own: the run directory has all of that.
-_QUIET = [
-    "hydra.run.dir=.",
-    "hydra.output_subdir=null",
-    "hydra/job_logging=none",
-    "hydra/hydra_logging=none",
-]
+_RESOLVED = "stoix_like_resolved"
 
 _USAGE = """\
 Usage: {command} env=SUITE/NAME [KEY=VALUE ...]
@@ -59,17 +45,18 @@ def main(system: type[System]) -> NoReturn:
 
 
 def run(system: type[System], words: Sequence[str]) -> None:
-    flags, settings = _split(words)
+    flags, settings = composing.split(words)
     asked = [overrides.for_hydra(word, flags.config_dir, flags.multirun) for word in settings]
     command = [*_program(), *words]
-    ConfigStore.instance().store(_EMPTY, {})
-    with _hydra_errors_as_usage():
+    with composing.errors_as_usage():
         if flags.help or flags.cfg:
             _show(system, flags, asked)
         elif flags.multirun:
             _multirun(system, flags, asked, command)
         else:
-            _hydra(lambda typed: _train(system, typed, command, alone=True), flags.for_hydra, asked)
+            composing.hand_over(
+                lambda typed: _train(system, typed, command, alone=True), flags.for_hydra, asked
+            )
 
 
 def _train(
@@ -82,7 +69,7 @@ def _train(
         return
     if alone:
         cores.arrange(system, typed)
-    plan.configure(system, typed)  # A mistake is told before the slow imports that follow.
+    configure(system, typed)  # A mistake is told before the slow imports that follow.
     from stoix_like.experiment.training import train
 
     train(system, typed, command)
@@ -95,7 +82,7 @@ def _multirun(
     choices = [overrides.alternatives(override) for override in asked]
     if (count := math.prod(map(len, choices))) > MAX_JOBS:
         raise UsageError(f"--multirun takes at most {MAX_JOBS:,} jobs, not {count:,}.")
-    jobs = [_compose(flags, job) for job in itertools.product(*choices)]
+    jobs = [composing.compose(flags, job) for job in itertools.product(*choices)]
     for job in jobs:
         plan.make_plan(system, {**job, "run_dir": None})
     folders = {job.get("run_dir") for job in jobs}
@@ -113,15 +100,15 @@ def _multirun(
 
     with parent.claimed(), tempfile.TemporaryDirectory() as scratch:  # For Hydra's own record.
         where = f"hydra.sweep.dir={overrides.quoted(scratch)}"
-        _hydra(task, [*flags.for_hydra, "--multirun"], [where, *asked])
+        composing.hand_over(task, [*flags.for_hydra, "--multirun"], [where, *asked])
     if failures:
         raise RunError("\n".join([f"{len(failures)} of {len(jobs)} jobs failed.", *failures]))
 
 
 def _show(system: type[System], flags: argparse.Namespace, asked: list[str]) -> None:
-    typed = _compose(flags, asked)
+    typed = composing.compose(flags, asked)
     if "env" in typed or "run_dir" in typed:
-        resolved = plan.make_plan if typed.get("init_from") else plan.configure
+        resolved = plan.make_plan if typed.get("init_from") else configure
         config, origin = resolved(system, typed).config, "as they would be"
     else:
         config, origin = resolve.parse_run(system, typed), "before a task's presets apply"
@@ -132,67 +119,9 @@ def _show(system: type[System], flags: argparse.Namespace, asked: list[str]) -> 
     else:
         ConfigStore.instance().store(_RESOLVED, dataclasses.asdict(config))
         own = [override for override in asked if override.lstrip("+~").startswith("hydra")]
-        _hydra(print, [*flags.for_hydra, "--cfg", flags.cfg, "--config-name", _RESOLVED], own)
-
-
-def _compose(flags: argparse.Namespace, asked: Sequence[str]) -> dict[str, Any]:
-    composed: list[dict[str, Any]] = []
-    _hydra(composed.append, flags.sources, [word for word in asked if "hydra/launcher" not in word])
-    return composed[0]
-
-
-def _hydra(task: Any, flags: list[str], asked: Sequence[str]) -> None:
-    """Hands over to `hydra.main`, which reads `sys.argv`, and has it raise instead of exit."""
-    errors: list[Exception] = []
-    read_header = ConfigSource._get_header_dict
-
-    @hydra.main(config_path=None, config_name=_EMPTY, version_base="1.3")
-    def with_config(config: DictConfig) -> None:
-        try:
-            task(overrides.as_dict(config))
-        except Exception as error:  # Hydra would add a message of its own.
-            errors.append(error)
-
-    with (
-        mock.patch.object(sys, "argv", [sys.argv[0], *flags, *_QUIET, *asked]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        # Hydra overlooks `# @package` in a file that was saved with a byte order mark.
-        mock.patch.object(
-            ConfigSource, "_get_header_dict", lambda text: read_header(text.lstrip("\ufeff"))
-        ),
-    ):
-        with_config()
-    if errors:
-        raise errors[0]
-
-
-def _split(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The flags, and the settings. Flags that do not matter here are Hydra's to judge."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--help", "-h", action="store_true")
-    parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
-    for name, short in (("dir", "-cd"), ("name", "-cn"), ("path", "-cp")):
-        parser.add_argument(f"--config-{name}", short)
-    parser.add_argument("--package", "-p")
-    parser.add_argument("--info", "-i", nargs="?", const="all")
-    try:
-        flags, rest = parser.parse_known_args(words)
-    except argparse.ArgumentError as error:
-        raise UsageError(str(error)) from None
-    others = [word for word in rest if word.startswith("-")]
-    for word in others:
-        if word not in ("--resolve", "--hydra-help", "--version", "--run", "-r"):
-            raise UsageError(f"unknown flag '{word}'. Settings are written KEY=VALUE; see --help.")
-    flags.config_path = flags.config_path and os.path.abspath(flags.config_path)
-
-    def given(*names: str) -> list[str]:
-        values = {name: getattr(flags, name.replace("-", "_")) for name in names}
-        return [f"--{name}={value}" for name, value in values.items() if value]
-
-    flags.sources = given("config-dir", "config-name", "config-path")
-    flags.for_hydra = flags.sources + given("package", "info") + others
-    return flags, [word for word in rest if word not in others]
+        composing.hand_over(
+            print, [*flags.for_hydra, "--cfg", flags.cfg, "--config-name", _RESOLVED], own
+        )
 
 
 def _program() -> list[str]:
@@ -202,12 +131,3 @@ def _program() -> list[str]:
         python = os.path.relpath(python)
     spec = sys.modules["__main__"].__spec__
     return [python, "-m", spec.name] if spec else [python, sys.argv[0]]
-
-
-@contextlib.contextmanager
-def _hydra_errors_as_usage() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        cause = str(error).partition("Config search path")[0].partition("full_key")[0]
-        raise UsageError(" ".join(cause.split())) from error

@@ -5,7 +5,6 @@ config.yaml), the network of `init_from`, the named network, and what was typed.
 """
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -17,8 +16,8 @@ from stoix_like.config.presets import Layer
 from stoix_like.config.schema import DatasetConfig, EnvConfig, RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError, unknown
-from stoix_like.core.names import names_task
-from stoix_like.core.settings import dotted, parse, walk
+from stoix_like.core.names import same_task
+from stoix_like.core.settings import NAMED, dotted, parse, replaced, walk
 from stoix_like.core.system import System
 
 # These change neither the learner state nor the experiment, so a resume may change them.
@@ -28,7 +27,6 @@ ADJUSTABLE = (
 )
 # Scores with and without search could not be ranked together, and the lag is part of the state.
 FIXED = ("eval.search", "actors.lag")
-SHORT = ("env", "network", "system", "dataset")
 
 
 def name_of(system: type[System]) -> str:
@@ -100,46 +98,6 @@ def preset_env(name: str) -> EnvConfig:
     return parse(EnvConfig, {**values, "name": name}, "env.")
 
 
-def fit_sizes(config: RunConfig, devices: int, *fixed: Layer) -> tuple[RunConfig, list[str]]:
-    """Raises sizes until they suit the devices and `num_envs`, unless they are set in `fixed`."""
-    fixed_keys = {key for layer in fixed for key, _ in dotted(layer)}
-    notices = []
-    for key, size, declared in list(walk(config)):
-        if not declared.get("split"):
-            continue
-        least = config.system.least_sizes(config.num_envs).get(key.removeprefix("system."), 0)
-        if size < least:
-            fitting, fault = least, f"is too small for num_envs={config.num_envs}"
-        elif size % devices:
-            fitting, fault = size + -size % devices, f"does not divide over {devices} devices"
-        else:
-            continue
-        if key in fixed_keys:
-            raise UsageError(f"{key}={size} {fault}. The next that fits is {key}={fitting}.")
-        notices.append(f"{key}={size} {fault}, so it is rounded up to {fitting}.")
-        config = replaced(config, key, fitting)
-    return config, notices
-
-
-def fitting_devices(config: RunConfig, devices: int) -> int:
-    """The most of `devices` over which every size divides."""
-    common = math.gcd(*(size for _, size, declared in walk(config) if declared.get("split")))
-    return max(count for count in range(1, devices + 1) if common % count == 0)
-
-
-def replaced(config: Any, key: str, value: Any) -> Any:
-    """`config` with one setting, named by its dotted key, changed."""
-    name, _, rest = key.partition(".")
-    value = replaced(getattr(config, name), rest, value) if rest else value
-    return dataclasses.replace(config, **{name: value})
-
-
-def same_task(typed: str, env_id: str) -> bool:
-    (suite, _, name), (id_suite, _, id_name) = typed.partition("/"), env_id.partition("/")
-    (module, _, name), (id_module, _, id_name) = name.rpartition(":"), id_name.rpartition(":")
-    return (suite.lower(), module) == (id_suite, id_module) and names_task(name, id_name)
-
-
 def _resumed(config: RunConfig, saved: RunConfig) -> RunConfig:
     if same_task(config.env.name, saved.env.name):
         config = replaced(config, "env.name", saved.env.name)
@@ -177,12 +135,12 @@ def refuse_unknown_keys(values: Layer, defaults: RunConfig) -> None:
     for key, _ in dotted(values):
         if key not in known and key not in groups and not key.startswith(unchecked):
             elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-            raise unknown("key", key, [*known, *SHORT], nearest=elsewhere)
+            raise unknown("key", key, [*known, *NAMED], nearest=elsewhere)
 
 
 def _long_form(layer: Layer) -> Layer:
     """`env: X` is short for `env: {name: X}`, and likewise for the others."""
-    short = [k for k in SHORT if not isinstance(layer.get(k, {}), Mapping)]
+    short = [k for k in NAMED if not isinstance(layer.get(k, {}), Mapping)]
     return {**layer, **{key: {"name": layer[key]} for key in short}}
 
 

@@ -15,12 +15,14 @@ MAX_SEED = 2**32 - 1
 MAX_EPISODES = 100_000
 MAX_MEMBERS = 4096
 
+Precision = Literal["highest", "high", "default"]
+
 
 @dataclass(frozen=True)
 class EnvConfig:
     name: str = setting("", "The task, typed as `env=SUITE/NAME`.")
     kwargs: dict[str, Any] = group("For the suite's constructor: `env.kwargs.X=`.")
-    precision: Literal["highest", "high", "default"] = setting(
+    precision: Precision = setting(
         "highest",
         "Of the simulator's matrix products. Lower ones can ruin physics on a GPU or TPU.",
     )
@@ -70,7 +72,8 @@ class DatasetConfig:
     offline: bool = setting(False, "Learn from it alone. Steps are then gradient steps.")
     fraction: float = setting(0.5, "Otherwise, its share of every batch.", above=0, most=1)
     statistics: Literal["moments", "quantiles", "running"] = setting(
-        "moments", "Of observations: its mean and deviation, its 1% and 99% quantiles, or not its."
+        "moments",
+        "Of observations: its mean and deviation, its 1% and 99% quantiles, or the run's own.",
     )
     memory_mb: int = setting(256, "The most of it that a process holds at once.", least=1)
     download: bool = setting(False, "Fetch it from Minari's remote if it is not here.")
@@ -94,7 +97,10 @@ class RunConfig(Generic[C]):
     )
     grid: dict[str, Any] = group("Float settings to try with every seed: `grid.system.X=[A,B]`.")
     total_steps: int = setting(
-        200_000, "Environment steps for each seed, over all devices.", least=1, most=MAX_STEPS
+        200_000,
+        "Environment steps for each seed, over all devices and hosts.",
+        least=1,
+        most=MAX_STEPS,
     )
     num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
     preset: Literal["cpu", "accelerator"] | None = setting(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import operator
 import types
@@ -13,6 +14,7 @@ from stoix_like.core.errors import UsageError, unknown
 
 T = TypeVar("T")
 
+NAMED = ("env", "network", "system", "dataset")  # `env=X` is short for `env.name=X`.
 MAX_COUNT = 2**31 - 1  # Whole numbers end up in int32 counters and shapes.
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
 _hints: Any = functools.cache(typing.get_type_hints)
@@ -104,6 +106,24 @@ def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str,
             yield from walk(value, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, value, field.metadata
+
+
+def replaced(config: Any, key: str, value: Any) -> Any:
+    """`config` with one setting, named by its dotted key, changed."""
+    name, _, rest = key.partition(".")
+    value = replaced(getattr(config, name), rest, value) if rest else value
+    return dataclasses.replace(config, **{name: value})
+
+
+def as_typed(value: Any) -> str:
+    """A value as it is written on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def declared_type(config: Any, key: str) -> Any:
+    """The annotation of the setting with this dotted key."""
+    *groups, name = key.split(".")
+    return _hints(type(functools.reduce(getattr, groups, config)))[name]
 
 
 def float_settings(config: Any) -> dict[str, float]:

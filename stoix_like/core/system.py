@@ -33,7 +33,10 @@ class SystemConfig:
     value_rate: float = setting(3e-3, "How fast value statistics forget.", above=0, most=1)
     critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
     ema_decay: float | None = setting(
-        None, "Evaluate a moving average of the weights, with this decay.", least=0, most=0.999999
+        None,
+        "Evaluate and export a moving average of the weights, with this decay per gradient step.",
+        least=0,
+        most=0.999999,
     )
 
     def least_sizes(self, num_envs: int) -> dict[str, int]:

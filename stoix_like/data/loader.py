@@ -83,10 +83,8 @@ class Loader:
 
     def batches(self, first: int) -> Iterator[Windows]:
         """This process's share, from iteration `first` on."""
-        updates, size = (
-            self.lesson.updates,
-            self.lesson.updates * self.lesson.windows // hosts.count(),
-        )
+        updates = self.lesson.updates
+        size = updates * self.lesson.windows // hosts.count()
         streams = {
             seed: self._shuffle.batches([seed, hosts.index()], first * size, size)
             for seed in self._seeds

@@ -5,7 +5,7 @@ from stoix_like.config.presets import Layer
 from stoix_like.config.schema import RunConfig
 from stoix_like.core.errors import UsageError
 from stoix_like.core.system import System
-from stoix_like.experiment.plan import is_divisible
+from stoix_like.experiment.configuring import is_divisible
 from stoix_like.runtime import cluster, cpu
 from stoix_like.storage.run_directory import RunDirectory
 

@@ -12,6 +12,7 @@ from stoix_like.data.loader import Loader
 from stoix_like.experiment import provenance, resuming, sinks, summary
 from stoix_like.experiment.console import Console, duration
 from stoix_like.experiment.loop import Loop
+from stoix_like.experiment.overview import overview
 from stoix_like.experiment.plan import Plan
 from stoix_like.experiment.programs import Programs
 from stoix_like.networks.statistics import Moments
@@ -89,7 +90,7 @@ class Launch:
         unit = self.plan.config.step_unit.removeprefix("environment ")
         self.console.table(
             f"{self.plan.title}, {self.plan.config.total_steps:,} {unit}",
-            {**self.plan.overview(), "run_dir": f"{self.directory.path}{resuming_at}"},
+            {**overview(self.plan), "run_dir": f"{self.directory.path}{resuming_at}"},
         )
         for notice in filter(None, [*self.plan.notices, compilation.enable_cache()]):
             self.console.say(notice)

@@ -7,29 +7,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import jax
-
-from stoix_like.config import catalogue, population, resolve
+from stoix_like.config import catalogue, population
 from stoix_like.config.catalogue import Task
 from stoix_like.config.population import Member
 from stoix_like.config.presets import Layer
 from stoix_like.config.schema import RunConfig
-from stoix_like.core import spaces
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import Diverged, UsageError
 from stoix_like.core.records import Tree
-from stoix_like.core.settings import walk
+from stoix_like.core.settings import replaced
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, System
 from stoix_like.data.loader import Loader, lesson_of
 from stoix_like.experiment import sinks
-from stoix_like.runtime import choice, cluster, cpu, hosts
+from stoix_like.experiment.configuring import configure
+from stoix_like.runtime import choice, cpu, hosts
 from stoix_like.runtime.base import Runtime
+from stoix_like.runtime.costs import size_in_bytes
 from stoix_like.runtime.evaluator import Evaluator
 from stoix_like.runtime.feed import Feed
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.offline import Offline
-from stoix_like.runtime.placement import learners, make_mesh, skip_absent_tpu
+from stoix_like.runtime.placement import learners, make_mesh
 from stoix_like.storage.run_directory import RunDirectory
 
 if TYPE_CHECKING:  # Orbax is imported only once the settings have been found valid.
@@ -99,72 +98,6 @@ class Plan:
         names = (system, catalogue.code_of(config.env.name), config.network.module or "")
         return sorted({name.partition(":")[0] for name in names if ":" in name})
 
-    def overview(self) -> dict[str, str]:
-        config, spec, network = self.config, self.task.spec, self.config.network
-        task = [f"observations {spaces.in_words(spec.observations)}", f"actions {spec.actions}"]
-        task += [f"time limit {spec.time_limit:,}"] if spec.time_limit else []
-        task += [f"{spec.backend} back end"] if spec.backend else []
-        sizes = [(key, size) for key, size, declared in walk(config) if declared.get("split")]
-        sizes = [x for x in sizes if not config.dataset.offline or x[0].endswith("batch_size")]
-        actions = "greedy" if config.eval.greedy else "sampled"
-        torso = network.module or " x ".join(map(str, network.torso))
-        torso += f" and {network.memory.upper()} {network.memory_size}" if network.memory else ""
-        processes = f" in {hosts.count()} processes" if hosts.count() > 1 else ""
-        if (groups := len(self.devices) // learners(self.runtime.mesh)) > 1:
-            processes = f", in {groups} groups of {len(self.members) // groups:,} members"
-        return {
-            "task": "; ".join(task),
-            "devices": f"{len(self.devices)} x {self.devices[0].device_kind}{processes}",
-            **self.runtime.overview(),
-            **({"dataset": str(self.loader)} if self.loader else {}),
-            "sizes": ", ".join(f"{key.rpartition('.')[2]} {size:,}" for key, size in sizes),
-            "network": f"{'shared torso' if network.shared else 'two torsos'} {torso};"
-            f" learner state {_bytes(self.runtime.abstract_state) / 1e6:,.1f} MB",
-            "evaluation": f"{config.eval.episodes:,} {actions} episodes{self.evaluated}",
-        }
-
-
-@dataclass(frozen=True)
-class Configured:
-    config: RunConfig
-    learning_devices: list[Any]
-    acting_devices: list[Any]
-    groups: int  # Into which the learning devices fall, each with its own members.
-    notices: list[str]
-
-
-def configure(
-    system: type[System],
-    typed: Layer,
-    devices: Sequence[Any] | None = None,
-    inherited: Layer | None = None,
-) -> Configured:
-    """The resolved settings, fitted to the devices. No suite is imported for this."""
-    where = resolve.parse_run(system, {k: typed[k] for k in ("run_dir", "cluster") if k in typed})
-    if devices is None:
-        skip_absent_tpu()
-        cluster.join(where.cluster)
-    saved = RunDirectory.at(where.run_dir).read_config() if where.run_dir else None
-    config = resolve.resolve(system, typed, saved, inherited)
-    learning, acting = choice.divide(devices or jax.devices(), config.actors)
-    groups = (
-        math.gcd(len(population.members_of(config)), len(learning)) if is_divisible(config) else 1
-    )
-    each = len(learning) // groups
-    count = each if saved is None else resolve.fitting_devices(config, each)
-    config, notices = resolve.fit_sizes(config, count, typed, saved or {})
-    if count < each:
-        misfit = f"sizes do not divide over {each} devices"
-        if hosts.count() > 1:
-            raise UsageError(f"this run's {misfit}. Resume it on {count}.")
-        notices.append(f"This run's {misfit}, so it uses {count}.")
-    return Configured(config, learning[: groups * count], acting, groups, notices)
-
-
-def is_divisible(config: RunConfig) -> bool:
-    """Whether it is known, without making the task, that members may have devices of their own."""
-    return hosts.count() == 1 and config.env.name.partition("/")[0].lower() in catalogue.JAX_SUITES
-
 
 def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None = None) -> Plan:
     cpu.unroll_random_numbers()
@@ -181,7 +114,7 @@ def make_plan(system: type[System], typed: Layer, devices: Sequence[Any] | None 
 
         inherited = transfer.inherited_settings(source, config.system.name)
         config = (chosen := configure(system, typed, devices, inherited)).config
-    config = resolve.replaced(config, "env.name", task.spec.id)
+    config = replaced(config, "env.name", task.spec.id)
     mesh = make_mesh(chosen.learning_devices, chosen.groups)
     first, *others = everyone = population.members_of(config)
     instance = system(
@@ -245,13 +178,9 @@ def _require_room(plan: Plan) -> None:
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     devices = plan.runtime.mesh.local_devices
     room = sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices)
-    needed, room = _bytes(plan.runtime.abstract_state), (room or host) * hosts.count()
+    needed, room = size_in_bytes(plan.runtime.abstract_state), (room or host) * hosts.count()
     if needed > room:
         raise UsageError(
             f"the learner state needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
             " Lower system.buffer_size, num_envs, num_seeds or the network's widths."
         )
-
-
-def _bytes(tree: Tree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -15,6 +15,7 @@ from stoix_like.config.presets import Layer
 from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
 from stoix_like.core.system import System
 from stoix_like.experiment.console import Console
+from stoix_like.experiment.overview import overview
 from stoix_like.experiment.plan import Plan, make_plan
 from stoix_like.runtime import compilation, costs
 from stoix_like.runtime.interrupts import Interrupts
@@ -45,7 +46,7 @@ def compile_for(system: type[System], typed: Layer) -> None:
     """Prints the needs, and writes nothing. Raises `RunError` if the run would not fit."""
     name = str(resolve.parse_run(system, {"compile_for": typed["compile_for"]}).compile_for).lower()
     plan, console = make_plan(system, typed, devices_of(name)), Console()
-    console.table(f"{plan.title}, for a {name} slice", plan.overview())
+    console.table(f"{plan.title}, for a {name} slice", overview(plan))
     for notice in [*plan.notices, "Compiling..."]:
         console.say(notice)
     capacity = CAPACITY_GIB[name.partition(":")[0]] * 2**30
@@ -98,9 +99,9 @@ def needs_of(plan: Plan) -> Needs:
             said = first_line(error).removeprefix("RESOURCE_EXHAUSTED: ")
             raise RunError(f"the run does not fit. The compiler says: {said}\n{_ADVICE}") from error
     placed = (x for x in jax.tree.leaves(runtime.abstract_state) if x.sharding)
-    parts = (jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype) for x in placed)
+    parts = [jax.ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype) for x in placed]
     return Needs(
-        state_bytes=sum(x.size * x.dtype.itemsize for x in parts),
+        state_bytes=costs.size_in_bytes(parts),
         peak_bytes=costs.peak_bytes(program),
         flops_per_iteration=costs.product_flops(traced.jaxpr.jaxpr),
         collectives=costs.collectives(program),

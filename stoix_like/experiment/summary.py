@@ -67,10 +67,8 @@ def _of_members(plan: Plan, evaluations: list[Line]) -> str:
     for label, members in _points(plan).items():
         ends = [latest[i] for i in members if i in latest and latest[i]["step"] >= end]
         if returns := [line["eval/return"] for line in ends]:
-            mean, spread = (
-                statistics.fmean(returns),
-                f"{score(min(returns))} to {score(max(returns))}",
-            )
+            mean = statistics.fmean(returns)
+            spread = f"{score(min(returns))} to {score(max(returns))}"
             seeds = f"{len(returns)} seeds, from {spread}" if returns[1:] else "1 seed"
             results.append((mean, f"{score(mean)} over {seeds}{label and ' with '}{label}"))
     texts = [text for _, text in sorted(results, reverse=True)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stoix_like.runtime.report import ROLLOUT_COLUMNS
+from stoix_like.runtime.rows import ROLLOUT_COLUMNS
 from stoix_like.storage.metrics import Line
 
 

@@ -10,8 +10,9 @@ from stoix_like.config.presets import Layer
 from stoix_like.core.errors import RunError, UsageError, first_line
 from stoix_like.core.settings import walk
 from stoix_like.core.system import System
+from stoix_like.experiment.configuring import configure
 from stoix_like.experiment.launch import Launch
-from stoix_like.experiment.plan import Plan, configure, make_plan
+from stoix_like.experiment.plan import Plan, make_plan
 from stoix_like.experiment.series import Series
 from stoix_like.runtime import hosts
 from stoix_like.runtime.interrupts import Interrupts
@@ -52,8 +53,8 @@ def train(
 def _directory(plan: Plan) -> RunDirectory:
     config = plan.config
     label = f"{config.system.name}-{config.env.name.partition('/')[2]}"
-    fresh = lambda: str(RunDirectory.fresh(label).path)  # noqa: E731
-    return RunDirectory.at(config.run_dir or hosts.from_leader(fresh))
+    where = config.run_dir or hosts.from_leader(lambda: str(RunDirectory.fresh(label).path))
+    return RunDirectory.at(where)
 
 
 def _require_same_settings(plan: Plan) -> None:

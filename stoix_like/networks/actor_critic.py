@@ -15,7 +15,7 @@ from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.spaces import Box, Discrete, MultiDiscrete
 from stoix_like.core.system import NetworkConfig
 from stoix_like.networks import layers, torsos
-from stoix_like.networks.distributions import Policy
+from stoix_like.networks.distributions import Distribution
 
 
 class Actor(nn.Module):
@@ -43,7 +43,7 @@ class Actor(nn.Module):
             head = layers.GaussianHead if isinstance(actions, Box) else layers.CategoricalHead
             self.action_head = head(config, actions.size)
 
-    def __call__(self, obs: Observation) -> tuple[Policy, Any]:
+    def __call__(self, obs: Observation) -> tuple[Distribution, Any]:
         """The policy at `obs`, and the input of a critic's head."""
         features = self.embed(obs)
         if self.config.memory:
@@ -104,7 +104,7 @@ class ActorValue(Actor):
         super().setup()
         self.critic_head = layers.ValueHead(self.config)
 
-    def __call__(self, obs: Observation) -> tuple[Policy, Array]:
+    def __call__(self, obs: Observation) -> tuple[Distribution, Array]:
         policy, features = super().__call__(obs)
         return policy, self.critic_head(features)
 
@@ -132,7 +132,7 @@ class ActorQ(Actor):
         else:
             self.critic_head = layers.VectorQHead(config, self.critic_outputs)
 
-    def __call__(self, obs: Observation) -> tuple[Policy, Callable[[Array], Array]]:
+    def __call__(self, obs: Observation) -> tuple[Distribution, Callable[[Array], Array]]:
         """The policy at `obs`, and a function from its actions to the critic's outputs there.
 
         The torso runs once, however often that function is called. Call this through `bind`.

@@ -25,7 +25,7 @@ def systematic(key: Key, weights: Array, count: int) -> Array:
     return jnp.searchsorted(cumulative, points * cumulative[-1], "right", method=method)
 
 
-class Policy(Protocol):
+class Distribution(Protocol):
     def sample(self, key: Key) -> Array: ...
 
     def mode(self) -> Array: ...
@@ -37,7 +37,7 @@ class Policy(Protocol):
 
     def entropy(self) -> Array: ...
 
-    def smoothed(self, fraction: Array | float) -> "Policy":
+    def smoothed(self, fraction: Array | float) -> "Distribution":
         """A policy to explore with, under which every legal action is possible."""
 
     def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
@@ -50,7 +50,7 @@ class Policy(Protocol):
 
     def with_noise(
         self, key: Key, fraction: Array | float, concentration: Array | float
-    ) -> "Policy":
+    ) -> "Distribution":
         """The prior at the root of a search in training."""
 
     def spread(self, key: Key, count: int) -> Array:

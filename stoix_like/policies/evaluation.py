@@ -46,10 +46,8 @@ def stage(path: str, request: PlayRequest, devices: int | None = None) -> Stage:
         raise UsageError(f"search=true needs an SPO checkpoint and a JAX task, and {path} is not.")
 
     compilation.enable_cache()
-    mesh, mode = (
-        placement.make_mesh(jax.devices()[:devices]),
-        Mode(False, request.greedy, request.search),
-    )
+    mesh = placement.make_mesh(jax.devices()[:devices])
+    mode = Mode(False, request.greedy, request.search)
     episodes = request.episodes or saved.evaluation.episodes
     cap = request.max_steps or saved.evaluation.max_steps
     seed = saved.seed if request.seed is None else request.seed

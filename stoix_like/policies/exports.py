@@ -21,12 +21,10 @@ from stoix_like.policies.request import Request
 from stoix_like.policies.saved import Network, SavedPolicy, stats_behind, weight_shapes
 from stoix_like.storage import files, trees
 
-DESCRIPTION, PARAMS, STATISTICS, ONNX = (
-    "policy.json",
-    "params",
-    "assets/norm_stats.json",
-    "policy.onnx",
-)
+DESCRIPTION = "policy.json"
+PARAMS = "params"
+STATISTICS = "assets/norm_stats.json"
+ONNX = "policy.onnx"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from stoix_like.config.catalogue import Task
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError
+from stoix_like.core.names import same_task
 from stoix_like.policies import exports, reference, runs, stoix
 from stoix_like.policies.request import Request
 from stoix_like.policies.saved import SavedPolicy
@@ -72,7 +73,7 @@ def _chosen_env(request: Request, trained: EnvConfig | None, where: object) -> E
         if trained is None:
             raise UsageError(f"{where} does not say which task it is for. Add env=SUITE/NAME.")
         user_code.require_allowed([catalogue.code_of(trained.name)], request.allow, where)
-    elif trained is None or not resolve.same_task(asked.name, trained.name):
+    elif trained is None or not same_task(asked.name, trained.name):
         trained = resolve.preset_env(asked.name)
-    precision = trained.precision if asked.precision == EnvConfig().precision else asked.precision
+    precision = asked.precision or trained.precision
     return EnvConfig(asked.name or trained.name, trained.kwargs | asked.kwargs, precision)

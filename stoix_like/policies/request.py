@@ -6,10 +6,17 @@ from typing import Any
 
 from etils.epath import Path
 
-from stoix_like.config.schema import MAX_EPISODES, MAX_SEED, EnvConfig
+from stoix_like.config.schema import MAX_EPISODES, MAX_SEED, Precision
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.settings import group, setting, walk
 from stoix_like.core.system import System, SystemConfig
+
+
+@dataclass(frozen=True)
+class OtherEnv:
+    name: str = setting("", "Another task with the same spaces. Default: the policy's own.")
+    kwargs: dict[str, Any] = group("For the suite's constructor: `env.kwargs.X=`.")
+    precision: Precision | None = setting(None, "Of the simulator. Default: as in training.")
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,7 @@ class Request:
     member: int | None = setting(None, "Of a population, counted from 0. Default: 0.", least=0)
     ema: bool = setting(True, "Use the moving average of the weights, where the run kept one.")
     allow: tuple[str, ...] = setting((), "Modules of yours that the policy may have imported.")
-    env: EnvConfig = EnvConfig()
+    env: OtherEnv = OtherEnv()
     network: dict[str, Any] = group("For a checkpoint without settings: `network.activation=`.")
 
     def search_settings(self, system: type[System]) -> dict[str, Any]:

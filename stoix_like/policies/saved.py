@@ -15,7 +15,7 @@ from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.simulator import World
 from stoix_like.core.system import Mode, NetworkConfig, Player
 from stoix_like.networks.actor_critic import Actor, without_critic
-from stoix_like.networks.distributions import Policy
+from stoix_like.networks.distributions import Distribution
 from stoix_like.networks.statistics import Moments, Normaliser
 from stoix_like.rl.actor_critic import choose
 from stoix_like.storage import layout
@@ -32,7 +32,7 @@ class BarePlayer(Player):
     def __init__(self, network: NetworkConfig, spec: EnvSpec) -> None:
         self.spec, self.network = spec, Actor(network, spec)
 
-    def policy(self, params: BareParams, obs: Observation) -> Policy:
+    def policy(self, params: BareParams, obs: Observation) -> Distribution:
         return self.network.bind(params.weights)(self._input(params, obs))[0]
 
     def act(

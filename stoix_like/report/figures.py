@@ -59,10 +59,10 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
     envs = analysis.envs[:MAX_PANELS]
     columns = 2 if len(envs) == 4 else min(len(envs), 3)
     rows = math.ceil(len(envs) / columns)
-    figure, handles = (
-        Figure(figsize=(min(4.8 * columns + 0.3, 9.9), (2.6 if columns > 2 else 3.1) * rows + 0.5)),
-        {},
+    figure = Figure(
+        figsize=(min(4.8 * columns + 0.3, 9.9), (2.6 if columns > 2 else 3.1) * rows + 0.5)
     )
+    handles = {}
     for number, env in enumerate(envs, 1):
         axes = figure.add_subplot(rows, columns, number, title=env, xlabel=unit)
         for system in analysis.systems:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stoix_like.config.resolve import same_task
 from stoix_like.core.errors import UsageError, unknown
+from stoix_like.core.names import same_task
 from stoix_like.report.results import Result
 
 

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from etils.epath import Path
 
 from stoix_like.config import population
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.settings import dotted
+from stoix_like.core.settings import as_typed, dotted
 from stoix_like.storage import files, metrics
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
@@ -54,10 +53,7 @@ class Result:
 
 
 def in_words(settings: Mapping[str, Any]) -> str:
-    def text(value: Any) -> str:
-        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-
-    return " ".join(f"{key}={text(value)}" for key, value in settings.items())
+    return " ".join(f"{key}={as_typed(value)}" for key, value in settings.items())
 
 
 def collect(folders: Sequence[Path]) -> list[Result]:

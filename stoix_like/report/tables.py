@@ -25,13 +25,8 @@ class Cell(NamedTuple):
 
 
 def number(value: float) -> str:
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 1000
-        else f"{value:.1f}"
-        if abs(value) >= 10
-        else f"{value:.2f}"
-    )
+    decimals = (abs(value) < 1000) + (abs(value) < 10)
+    return f"{value:,.{decimals}f}"
 
 
 def cell(estimate: Estimate | None, best: bool = False, seeds: str = "") -> Cell:

@@ -19,7 +19,7 @@ from stoix_like.core.records import Metrics
 from stoix_like.core.settings import setting
 from stoix_like.core.spaces import Box
 from stoix_like.core.system import SystemConfig
-from stoix_like.networks.distributions import Policy
+from stoix_like.networks.distributions import Distribution
 
 RAW_FLOOR = -18.0
 
@@ -106,7 +106,7 @@ def e_step(
 
 
 def constrain(
-    policy: Policy, old: Policy, alpha: Array, config: DualConfig
+    policy: Distribution, old: Distribution, alpha: Array, config: DualConfig
 ) -> tuple[Array, Metrics]:
     """The M-step's trust region around `old`: the policy's penalty plus the alphas' loss."""
     kls = policy.kl_from(old)

@@ -20,7 +20,9 @@ MAX_SQUASHED = 0.995  # An action at a bound has no finite value before the squa
 
 @dataclass(frozen=True)
 class ImitationConfig(SystemConfig):
-    imitation_weight: float = setting(1.0, "Weight of recorded actions' likelihood.", least=0)
+    imitation_weight: float = setting(
+        1.0, "With a dataset: weight of its actions' likelihood.", least=0
+    )
     advantage_weight: float = setting(
         1.0, "How much the better of those are favoured. 0 is behaviour cloning.", least=0
     )

@@ -16,7 +16,7 @@ from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.settings import setting
 from stoix_like.core.simulator import Simulator, World
 from stoix_like.core.system import SystemConfig
-from stoix_like.networks.distributions import Policy, systematic
+from stoix_like.networks.distributions import Distribution, systematic
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ class _Progress(NamedTuple):
 @dataclass(frozen=True)
 class Search:
     config: SearchConfig
-    guide: Callable[[Observation], tuple[Policy, Array]]  # The policy, and the value as a return.
+    guide: Callable[[Observation], tuple[Distribution, Array]]  # The value is a return.
     temperature: Array | float  # In returns too.
 
-    def __call__(self, world: World, prior: Policy, value: Array, key: Key) -> Found:
+    def __call__(self, world: World, prior: Distribution, value: Array, key: Key) -> Found:
         """`prior` and `value` are those of the world's present state."""
         count, depth = self.config.num_particles, self.config.search_depth
         keys = jax.random.split(key, depth + 1)

@@ -20,7 +20,7 @@ from stoix_like.runtime.base import Controls
 from stoix_like.runtime.episodes import EpisodeState
 from stoix_like.runtime.fused import Fused
 from stoix_like.runtime.members import ALONE, Members
-from stoix_like.runtime.report import Report
+from stoix_like.runtime.rows import Row
 
 
 class Anakin(Fused):
@@ -45,7 +45,7 @@ class Anakin(Fused):
 
     def _iterate(
         self, state: LearnerState, recorded: Windows, controls: Controls, iteration: Array
-    ) -> tuple[LearnerState, Report]:
+    ) -> tuple[LearnerState, Row]:
         system = self.system.with_floats(controls.floats)
         key, act_key, learn_key = self._keys(state.key)
         shape = (system.config.rollout_length, device_share(system.num_envs))

@@ -16,12 +16,12 @@ from stoix_like.core.collectives import AXIS
 from stoix_like.core.recordings import Windows
 from stoix_like.core.records import Agent, Key, LearnerState, Rollout, Tree
 from stoix_like.core.system import System
-from stoix_like.runtime import report
+from stoix_like.runtime import rows
 from stoix_like.runtime.feed import Feed
 from stoix_like.runtime.members import ALONE, Members
-from stoix_like.runtime.report import Report
+from stoix_like.runtime.rows import Row
 
-MAX_ITERATIONS = 256  # Per call, so that the report has a fixed size however long the run is.
+MAX_ITERATIONS = 256  # Per call, so that its rows have a fixed size however long the run is.
 
 Rows = dict[str, np.ndarray]  # By name, [*members, iterations].
 
@@ -127,19 +127,19 @@ class Runtime(ABC):
         key: Key,
         controls: Controls,
         iteration: Array,
-    ) -> tuple[Agent, Report]:
+    ) -> tuple[Agent, Row]:
         system = self.system.with_floats(controls.floats)
         agent = system.remember(agent, rollout)
 
         @jax.jit
-        def learn(agent: Agent) -> tuple[Agent, Report]:
+        def learn(agent: Agent) -> tuple[Agent, Row]:
             if recorded is None:
                 agent, metrics = system.learn(agent, rollout, key, controls.progress(iteration))
             else:
                 agent, metrics = system.study(agent, recorded, key, controls.progress(iteration))
-            return agent, report.of_learning(metrics)
+            return agent, rows.of_learning(metrics)
 
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
         warm = iteration >= controls.warmup
         agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
-        return agent, report.joined(report.of_rollout(rollout), learnt)
+        return agent, rows.joined(rows.of_rollout(rollout), learnt)

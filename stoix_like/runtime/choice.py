@@ -14,10 +14,11 @@ from stoix_like.runtime import hosts
 from stoix_like.runtime.actors_config import ActorsConfig
 from stoix_like.runtime.anakin import Anakin
 from stoix_like.runtime.base import Runtime
-from stoix_like.runtime.evaluator import Evaluator, SimulatedEvaluator
+from stoix_like.runtime.evaluator import Evaluator
 from stoix_like.runtime.host_evaluator import HostEvaluator
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.sebulba import Sebulba
+from stoix_like.runtime.simulated_evaluator import SimulatedEvaluator
 
 DEFAULT_MAX_STEPS = 10_000  # Of an evaluation's episode, in a task that has no time limit.
 

@@ -73,7 +73,7 @@ def join(config: ClusterConfig) -> None:
         "heartbeat_timeout_seconds": config.timeout,
     }
     tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{x}") for x in ("TASKS", "NODES"))
-    if detect and tasks and tasks == nodes:
+    if detect and tasks and tasks == nodes and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         options["local_device_ids"] = []  # JAX would give a node's only task one GPU.
     place = (config.coordinator, config.processes, config.process)
     try:

@@ -5,8 +5,11 @@ import math
 import re
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.stages import Compiled
+
+from stoix_like.core.records import Tree
 
 _KINDS = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
 # An asynchronous one is counted at its end, whose shape is that of its result.
@@ -51,6 +54,10 @@ def collectives(program: Compiled) -> list[Collective]:
     for shapes, kind in _COLLECTIVE.findall(program.as_text() or ""):
         sizes[kind].append(sum(_bytes(bits, sides) for _, bits, sides in _ARRAY.findall(shapes)))
     return [Collective(kind, len(each), max(each)) for kind, each in sorted(sizes.items())]
+
+
+def size_in_bytes(tree: Tree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def peak_bytes(program: Compiled) -> int:

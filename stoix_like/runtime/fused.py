@@ -18,7 +18,7 @@ from stoix_like.runtime import placement
 from stoix_like.runtime.base import MAX_ITERATIONS, Controls, Rows, Runtime
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.placement import SHARED
-from stoix_like.runtime.report import Report
+from stoix_like.runtime.rows import Row
 
 _BY_MEMBER = Controls._make((0, None, None))  # Only the floats differ.
 
@@ -41,7 +41,7 @@ class Fused(Runtime):
     @abstractmethod
     def _iterate(
         self, state: LearnerState, recorded: Windows, controls: Controls, iteration: Array
-    ) -> tuple[LearnerState, Report]:
+    ) -> tuple[LearnerState, Row]:
         """One member's iteration on one device."""
 
     def lower_init(self) -> Lowered:
@@ -79,7 +79,7 @@ class Fused(Runtime):
 
     def _advance(
         self, state: LearnerState, recorded: Windows, controls: Controls, first: Array, count: Array
-    ) -> tuple[LearnerState, Report]:
+    ) -> tuple[LearnerState, Row]:
         # Traced once for both its shapes and the loop.
         iterate = jax.jit(self.members.each(self._iterate, (0, 0, _BY_MEMBER, None)))
         row = iterate.eval_shape(state, recorded, controls, first)[1]
@@ -90,4 +90,4 @@ class Fused(Runtime):
 
         rows = jnp.zeros((MAX_ITERATIONS, *row.values.shape))
         state, rows = jax.lax.fori_loop(0, count, body, (state, rows))
-        return state, Report(row.names, device_mean(rows))
+        return state, Row(row.names, device_mean(rows))

@@ -68,10 +68,8 @@ class HostEvaluator(Evaluator):
         return camera, scenes()
 
     def transcribe(self, params: Tree, seed: int) -> Iterator[Moves]:
-        program, episodes = (
-            self.lower(params).compile(),
-            HostEpisodes(self._pool.call, self.task.spec, self._blank),
-        )
+        program = self.lower(params).compile()
+        episodes = HostEpisodes(self._pool.call, self.task.spec, self._blank)
         for slots, numbers, x in self._steps(program, params, seed, episodes, self.episodes):
             obs = jax.tree.map(operator.itemgetter(slots), episodes.obs)
             yield Moves(numbers, obs, (x.action, x.reward, x.terminated, x.truncated) if x else ())

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from stoix_like.core.records import Tree
 from stoix_like.runtime.placement import GROUPS, SHARED
 
-AXIS = "members"
+_MEMBERS = "members"
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ class Members:
         return np.full(self.shape, seeds, np.uint32)
 
     def each(self, function: Callable, in_axes: Tree = 0) -> Callable:
-        return jax.vmap(function, in_axes, axis_name=AXIS) if self.shape else function
+        return jax.vmap(function, in_axes, axis_name=_MEMBERS) if self.shape else function
 
     def anywhere(self, flags: Array) -> Array:
         """Inside `each`: one answer for a device's members, so that a `cond` stays a branch."""
-        return jax.lax.pmax(flags.any().astype(jnp.int32), AXIS) > 0 if self.shape else flags.any()
+        return (
+            jax.lax.pmax(flags.any().astype(jnp.int32), _MEMBERS) > 0 if self.shape else flags.any()
+        )
 
     def one(self, shapes: Tree) -> Tree:
         """The shapes of a single member's part."""

@@ -8,11 +8,11 @@ from jax.sharding import Mesh
 from stoix_like.core.recordings import Windows
 from stoix_like.core.records import Agent, LearnerState
 from stoix_like.core.system import System
-from stoix_like.runtime import report
+from stoix_like.runtime import rows
 from stoix_like.runtime.base import Controls
 from stoix_like.runtime.fused import Fused
 from stoix_like.runtime.members import ALONE, Members
-from stoix_like.runtime.report import ROLLOUT_COLUMNS, Report
+from stoix_like.runtime.rows import ROLLOUT_COLUMNS, Row
 
 
 class Offline(Fused):
@@ -34,11 +34,11 @@ class Offline(Fused):
 
     def _iterate(
         self, state: LearnerState, recorded: Windows, controls: Controls, iteration: Array
-    ) -> tuple[LearnerState, Report]:
+    ) -> tuple[LearnerState, Row]:
         system, (key, _, own_key) = self.system.with_floats(controls.floats), self._keys(state.key)
         agent, metrics = system.study(
             Agent(*state[:2]), recorded, own_key, controls.progress(iteration)
         )
-        no_rollout = Report(ROLLOUT_COLUMNS, jnp.zeros(len(ROLLOUT_COLUMNS)))
+        no_rollout = Row(ROLLOUT_COLUMNS, jnp.zeros(len(ROLLOUT_COLUMNS)))
         state = state._replace(params=agent.params, opt_states=agent.opt_states, key=key)
-        return state, report.joined(no_rollout, report.of_learning(metrics))
+        return state, rows.joined(no_rollout, rows.of_learning(metrics))

@@ -17,7 +17,7 @@ import numpy as np
 from stoix_like.core import spaces
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import TaskError, first_line
-from stoix_like.runtime import worker
+from stoix_like.runtime import cpu, worker
 from stoix_like.runtime.actors_config import ActorsConfig
 
 CLOSING_SECONDS = 0.5  # For a worker's environments, before it is killed.
@@ -26,8 +26,7 @@ _DTYPES = {spaces.Numbers: "float32", spaces.Discrete: "int32", spaces.MultiDisc
 
 def worker_count(task: HostTask, config: ActorsConfig, envs: int) -> int:
     """By default one for each core, if the task is code that could take the process down."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores * task.isolate if config.workers is None else config.workers, envs)
+    return min(len(cpu.cores()) * task.isolate if config.workers is None else config.workers, envs)
 
 
 class Pool:

@@ -41,7 +41,7 @@ from stoix_like.runtime.host_episodes import blank_batch
 from stoix_like.runtime.interrupts import Interrupted
 from stoix_like.runtime.placement import SHARED
 from stoix_like.runtime.pool import Pool, worker_count
-from stoix_like.runtime.report import Report
+from stoix_like.runtime.rows import Row
 
 MAX_HISTORY, DEFAULT_HISTORY = 30_000, 10_000  # Steps of an episode that a resume can play again.
 _BY_ENVIRONMENT = PartitionSpec(None, AXIS)  # Of a rollout.
@@ -246,7 +246,7 @@ class Sebulba(Runtime):
         recorded: Windows | None,
         controls: Controls,
         iteration: Array,
-    ) -> tuple[LearnerState, Report]:
+    ) -> tuple[LearnerState, Row]:
         key, _, learn_key = self._keys(rest.key)
         agent = Agent(params, rest.opt_states, rest.buffer_state)
         agent, row = self._learn(agent, rollout, recorded, learn_key, controls, iteration)

@@ -20,7 +20,7 @@ from stoix_like.storage.trees import MARKER, Unreadable
 
 T = TypeVar("T")
 
-_UNFINISHED, _DISCARDED = ".orbax-checkpoint-tmp", ".discarded"
+_UNFINISHED, _DISCARDED = ocp.path.step.TMP_DIR_SUFFIX, ".discarded"
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -90,11 +90,9 @@ class CheckpointWriter:
     """Saves in the background. Nothing is deleted until a newer save is whole."""
 
     def __init__(self, folder: Path, keep_last: int, keep_best: int) -> None:
-        self._folder, self._keep_last, self._keep_best = (
-            files.absolute(folder),
-            keep_last,
-            keep_best,
-        )
+        self._folder = files.absolute(folder)
+        self._keep_last = keep_last
+        self._keep_best = keep_best
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._failure = f"a checkpoint could not be saved in {folder}"
         with files.failing_as(self._failure):

@@ -13,10 +13,11 @@ from etils.epath import Path
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.records import Tree
+from stoix_like.core.settings import nested
 from stoix_like.runtime import hosts
 from stoix_like.storage import files, layout
 
-METADATA, MARKER = "_METADATA", "commit_success.txt"
+METADATA, MARKER = "_METADATA", ocp.path.atomicity.COMMIT_SUCCESS_FILE
 _WITHOUT_DATA = ("None", "Dict", "List", "Tuple", "NamedTuple")  # Orbax's types of empty node.
 
 
@@ -68,13 +69,8 @@ def read(folder: Path, template: Tree) -> Tree:
 
 def read_branch(folder: Path, *keys: str) -> Tree:
     """The dictionaries under `keys`, in NumPy. None if there is nothing there."""
-    template: dict[str, Any] = {}
-    for path, has_data in entries(folder).items():
-        if has_data and path[: len(keys)] == keys:
-            node = template
-            for key in path[:-1]:
-                node = node.setdefault(key, {})
-            node[path[-1]] = 0
+    paths = (path for path, has_data in entries(folder).items() if has_data)
+    template = nested({path: 0 for path in paths if path[: len(keys)] == keys})
     branch = template and read(folder, template)
     for key in keys if template else ():
         branch = branch[key]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stoix_like.config import presets, resolve
+from stoix_like.config import presets
 from stoix_like.core.errors import UsageError, unknown
-from stoix_like.core.settings import nested, parse
+from stoix_like.core.settings import NAMED, nested, parse
 from stoix_like.storage import files, typed_yaml
 from stoix_like.sweep.settings import SweepConfig
 
@@ -56,5 +56,5 @@ def _leaves(values: Mapping, prefix: tuple[str, ...]) -> Iterator[tuple[tuple[st
         if isinstance(value, Mapping):
             yield from _leaves(value, path)
         else:
-            short = len(path) == 2 and path[0] in ("overrides", "grid") and path[1] in resolve.SHORT
+            short = len(path) == 2 and path[0] in ("overrides", "grid") and path[1] in NAMED
             yield (*path, "name") if short else path or ("",), value

@@ -20,13 +20,25 @@ def plan(config: SweepConfig, preset: str, allowed: Sequence[str] = ()) -> Graph
     bounds = normalisation.checked_bounds(config.bounds, list(expansion.spellings))
     results = [path for job in jobs for path in job.outputs if path.endswith((".json", ".jsonl"))]
     select = Job(
-        *("select", "select", "cpu", 0, {"runs": len(verdicts)}, {}, ["selection.json"]),
+        id="select",
+        kind="select",
+        resource="cpu",
+        seed=0,
+        budget={"runs": len(verdicts)},
+        settings={},
+        outputs=["selection.json"],
         depends_on=[job.id for job in verdicts],
         inputs=results,
         needs_all=False,
     )
     report = Job(
-        *("report", "report", "io", 0, {"runs": len(verdicts)}, {"bounds": bounds}, ["report"]),
+        id="report",
+        kind="report",
+        resource="io",
+        seed=0,
+        budget={"runs": len(verdicts)},
+        settings={"bounds": bounds},
+        outputs=["report"],
         depends_on=["select"],
         inputs=[*results, "selection.json"],
     )
@@ -51,13 +63,19 @@ def _jobs_of(population: Population, config: SweepConfig) -> list[Job]:
     weights, scores = [f"{run}/checkpoints", f"{run}/members"], f"{run}/evaluation.json"
 
     train = Job(
-        *(f"train-{name}", "train", "accelerator", seeds[0]),
+        id=f"train-{name}",
+        kind="train",
+        resource="accelerator",
+        seed=seeds[0],
         budget={"steps": population.total_steps, "members": members},
         settings={"run": run, **settings},
         outputs=described + weights,
     )
     evaluate = Job(
-        *(f"evaluate-{name}", "evaluate", "accelerator", seeds[0]),
+        id=f"evaluate-{name}",
+        kind="evaluate",
+        resource="accelerator",
+        seed=seeds[0],
         budget={"episodes": final["episodes"], "members": members},
         settings={"run": run, "system": population.system, **final},
         outputs=[scores],
@@ -65,7 +83,10 @@ def _jobs_of(population: Population, config: SweepConfig) -> list[Job]:
         inputs=train.outputs,
     )
     diagnose = Job(
-        *(f"diagnose-{name}", "diagnose", "cpu", seeds[0]),
+        id=f"diagnose-{name}",
+        kind="diagnose",
+        resource="cpu",
+        seed=seeds[0],
         budget={"members": members},
         settings={"run": run},
         outputs=[f"{run}/failure_report.json"],

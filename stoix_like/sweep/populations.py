@@ -18,6 +18,7 @@ from stoix_like.config.schema import RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import UsageError, require_distinct
+from stoix_like.core.names import same_task
 from stoix_like.core.settings import converted, dotted, float_settings, nested
 from stoix_like.core.system import System
 from stoix_like.sweep.settings import MAX_JOBS, Rule, SweepConfig
@@ -129,9 +130,9 @@ class Expansion:
 def _applies(rule: Rule, system: str, env: str) -> bool:
     def names_it(pattern: str) -> bool:
         suite, _, name = env.partition("/")
-        same = resolve.same_task(pattern, f"{suite.lower()}/{name}")
+        same = same_task(pattern, f"{suite.lower()}/{name}")
         suite, _, name = pattern.partition("/")
-        same |= resolve.same_task(env, f"{suite.lower()}/{name}")
+        same |= same_task(env, f"{suite.lower()}/{name}")
         return same or fnmatchcase(env.lower(), pattern.lower())
 
     systems = [name.lower() for name in rule.systems]

@@ -16,6 +16,7 @@ from stoix_like.sweep.ledger import Ledger
 from stoix_like.sweep.settings import SweepConfig
 
 OFF_THE_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 STOPPING_SECONDS = 60  # For a job to save.
 
 

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 from stoix_like.runtime.cpu import cores
-from stoix_like.sweep.engines.base import Engine, Errand
+from stoix_like.sweep.engines.base import SHARING_A_GPU, Engine, Errand
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
 
@@ -89,7 +89,7 @@ def chips() -> tuple[str, list[str]]:
 def confining(kind: str, every: list[str], own: list[str], workers: int) -> dict[str, str]:
     """The variables that keep a job to its `own` chips."""
     if kind == "gpu":
-        sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if workers > len(every) else {}
+        sharing = SHARING_A_GPU if workers > len(every) else {}
         return {"CUDA_VISIBLE_DEVICES": ",".join(own), **sharing}
     if own == every:
         return {}

@@ -3,11 +3,17 @@
 import functools
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from stoix_like.core.errors import UsageError, first_line
 from stoix_like.sweep.engines import local
-from stoix_like.sweep.engines.base import STOPPING_SECONDS, Engine
+from stoix_like.sweep.engines.base import (
+    OFF_THE_ACCELERATOR,
+    SHARING_A_GPU,
+    STOPPING_SECONDS,
+    Engine,
+)
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
 
@@ -16,6 +22,13 @@ os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 def run_errand(errand: Any) -> int | None:
     return errand()
+
+
+def variables_for(needs: Mapping[str, float]) -> dict[str, str]:
+    """Ray hides no GPU from a task that asks for none, and divides no GPU's memory."""
+    if not {"GPU", "TPU"} & set(needs):
+        return OFF_THE_ACCELERATOR
+    return SHARING_A_GPU if needs.get("GPU", 1) < 1 else {}
 
 
 class Ray(Engine):
@@ -34,10 +47,12 @@ class Ray(Engine):
 
     def start(self, job: Job) -> None:
         needs = dict(self._needs) if job.resource == "accelerator" else {"CPU": 1}
+        errand = self._errand(job)
+        errand.variables = variables_for(needs)
         sizes = {"num_cpus": needs.pop("CPU", 0), "num_gpus": needs.pop("GPU", 0)}
         # The scheduler does the retrying, as it knows whether a job makes progress.
         task = self._task.options(name=job.id, max_retries=0, resources=needs, **sizes)
-        self._running[task.remote(self._errand(job))] = job.id
+        self._running[task.remote(errand)] = job.id
 
     def poll(self) -> dict[str, int | None]:
         ray, endings = self._ray, {}

@@ -39,7 +39,7 @@ class Requeued:
 class Slurm(Engine):
     def accelerated(self) -> bool:
         asked = self.config.slurm
-        return bool(asked.gpus) or any("gpu" in f"{x}" for x in asked.options.items())
+        return bool(asked.gpus) or any(_is_for_gpus(*option) for option in asked.options.items())
 
     def open(self, ledger: Ledger, trainings: int) -> None:
         if not shutil.which("sbatch"):
@@ -62,7 +62,7 @@ class Slurm(Engine):
         executor.update_parameters(**self._parameters(job))
         try:
             self._running[job.id] = submitted = executor.submit(Requeued(self._errand(job)))
-        except submitit.core.utils.FailedJobError as error:
+        except RuntimeError as error:
             raise RunError(f"Slurm refused {job.id}: {first_line(error)}") from error
         files.write_whole(note, submitted.job_id)
         self._queue.add(submitted.job_id)
@@ -80,18 +80,24 @@ class Slurm(Engine):
                 with contextlib.suppress(Exception):  # Of many kinds, if it was killed.
                     endings[job_id] = submitted.result() if result.exists() else None
                 del self._running[job_id]
+                if endings[job_id] != 0:  # Slurm might requeue it, beside our own next try.
+                    _cancel(submitted.job_id)
         return endings
 
     def close(self) -> None:
         if numbers := [submitted.job_id for submitted in self._running.values()]:
-            subprocess.run(["scancel", *numbers], capture_output=True)
+            _cancel(*numbers)
 
     def _capacity(self) -> int:
         return DEFAULT_WORKERS
 
     def _parameters(self, job: Job) -> dict[str, Any]:
         asked, training = self.config.slurm, job.resource == "accelerator"
-        options = {k: x for k, x in asked.options.items() if training or "gpu" not in f"{k} {x}"}
+        options = {
+            name.replace("-", "_"): value  # As submitit spells its own, which these then replace.
+            for name, value in asked.options.items()
+            if value is not False and (training or not _is_for_gpus(name, value))
+        }
         return {
             "job_name": job.id,
             "partition": asked.partition if training else asked.cpu_partition or asked.partition,
@@ -102,6 +108,14 @@ class Slurm(Engine):
             "signal_delay_s": min(WARNING_SECONDS, 20 * asked.minutes),
             "additional_parameters": {"requeue": True, **options},
         }
+
+
+def _is_for_gpus(name: str, value: object) -> bool:
+    return "gpu" in name or (name == "gres" and "gpu" in str(value))
+
+
+def _cancel(*numbers: str) -> None:
+    subprocess.run(["scancel", *numbers], capture_output=True)
 
 
 def _queued() -> set[str] | None:

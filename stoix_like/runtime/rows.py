@@ -18,12 +18,12 @@ ROLLOUT_COLUMNS = (
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["names"])
 @dataclass(frozen=True)
-class Report:
+class Row:
     names: tuple[str, ...]
     values: Array  # [..., names]
 
 
-def of_rollout(rollout: Rollout) -> Report:
+def of_rollout(rollout: Rollout) -> Row:
     ended = rollout.info.is_terminal_step
     success = -1 if rollout.info.success is None else rollout.info.success
     columns = (
@@ -35,10 +35,10 @@ def of_rollout(rollout: Rollout) -> Report:
         ended & (success >= 0),
         ended & (success > 0),
     )
-    return Report(ROLLOUT_COLUMNS, jnp.stack([column.mean() for column in columns]))
+    return Row(ROLLOUT_COLUMNS, jnp.stack([column.mean() for column in columns]))
 
 
-def of_learning(metrics: Metrics) -> Report:
+def of_learning(metrics: Metrics) -> Row:
     """The mean over the gradient steps, or else the first step that is not finite.
 
     One step later everything is NaN, and the cause can no longer be told from its effects.
@@ -46,8 +46,8 @@ def of_learning(metrics: Metrics) -> Report:
     columns = [jnp.atleast_1d(value).astype(jnp.float32) for value in metrics.values()]
     steps = jnp.stack(jnp.broadcast_arrays(*columns), -1)
     bad = ~jnp.isfinite(steps).all(-1)
-    return Report(tuple(metrics), jnp.where(bad.any(), steps[bad.argmax()], steps.mean(0)))
+    return Row(tuple(metrics), jnp.where(bad.any(), steps[bad.argmax()], steps.mean(0)))
 
 
-def joined(first: Report, second: Report) -> Report:
-    return Report(first.names + second.names, jnp.concatenate([first.values, second.values]))
+def joined(first: Row, second: Row) -> Row:
+    return Row(first.names + second.names, jnp.concatenate([first.values, second.values]))
