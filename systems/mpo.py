@@ -1,6 +1,6 @@
 """Maximum a Posteriori Policy Optimisation, for discrete and continuous actions.
 
-Abdolmaleki et al. 2018, with the decoupled Gaussian of "Relative Entropy Regularized Distribution
+Abdolmaleki et al. 2018, with the decoupled Gaussian of "Relative Entropy Regularized Policy
 Iteration". With `system.critic=categorical` it is DMPO. Each gradient step on replayed windows
   1. fits the critic to a return bootstrapped from the target network,
   2. weights the target policy's actions by their value, within a KL budget (the E-step),

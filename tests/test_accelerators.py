@@ -1,5 +1,6 @@
 """What can be known of accelerators without one: the TPU compiler's verdict, and bfloat16."""
 
+import importlib.util
 import math
 import re
 from pathlib import Path
@@ -9,10 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from stoix_like.config import catalogue, resolve
+from stoix_like.config import catalogue, resolve, sizes
+from stoix_like.experiment import slices
 from stoix_like.runtime import costs, placement
 from tests import support
 from tests.support import TINY, finish, launch, mpo_command
+
+needs_libtpu = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="needs the TPU compiler: pip install '.[tpu]'"
+)
 
 
 def compile_for(system, *words):
@@ -21,6 +27,20 @@ def compile_for(system, *words):
     return finish(launch("-m", f"systems.{system}", *words, env=env), timeout=900)
 
 
+def test_needs_are_told_and_a_misfit_fails_with_cpu_devices_as_the_chips(monkeypatch, capsys):
+    monkeypatch.setattr(slices, "devices_of", lambda name: jax.devices())
+    monkeypatch.setitem(slices.CAPACITY_GIB, "v5e", 2**-20)
+    assert mpo_command(*TINY, "compile_for=v5e:2x2") == 1
+    shown, told = capsys.readouterr()
+    assert re.search(r"memory +[\d.]+ .B of 1.0 kB", shown)
+    assert re.search(r"FLOPs +[1-9]", shown)
+    assert "all-reduce" in shown
+    assert "all-gather" not in shown
+    assert "does not fit a v5e:2x2 slice" in told
+    assert not list(Path().iterdir())
+
+
+@needs_libtpu
 def test_a_slice_is_compiled_for_and_nothing_is_written():
     status, shown, told = compile_for("mpo", *TINY, "compile_for=v5e:2x2")
     assert (status, told) == (0, "")
@@ -32,6 +52,7 @@ def test_a_slice_is_compiled_for_and_nothing_is_written():
     assert not list(Path().iterdir())
 
 
+@needs_libtpu
 @pytest.mark.slow
 def test_a_misfit_is_told():
     status, _, told = compile_for(
@@ -42,6 +63,7 @@ def test_a_misfit_is_told():
     assert "Traceback" not in told
 
 
+@needs_libtpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "name"), [("mpo", "v4:2x2x1"), ("vmpo", "v6e:4x4"), ("spo", "v5e:2x4")]
@@ -89,7 +111,7 @@ def test_every_system_has_larger_sizes_for_an_accelerator(name, env):
         resolve.resolve(system, {"env": env, "preset": x}) for x in ("cpu", "accelerator")
     )
     assert large.num_envs > small.num_envs
-    assert resolve.fit_sizes(large, 16) == (large, [])
+    assert sizes.fit_sizes(large, 16) == (large, [])
     assert resolve.resolve(system, {"env": env, "compile_for": "v4:2x2x1"}).preset == "accelerator"
 
 

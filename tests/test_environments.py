@@ -54,7 +54,7 @@ def brax_counter():
         def step(self, state, action):
             return state.replace(obs=state.obs + 1, reward=1.0)
 
-    return Simulator(BraxEnvironment("counter", Counter(), time_limit=3))
+    return Simulator(BraxEnvironment("counter", Counter(), length=3))
 
 
 COUNTERS = [gymnax_counter, brax_counter, functools.partial(simulator, "probe/counter")]

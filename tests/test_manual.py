@@ -41,7 +41,7 @@ def test_help_lists_the_keys_of_the_reference(name, capsys):
     listed = re.findall(r"^  ([\w.]+)=", capsys.readouterr().out, re.MULTILINE)
     assert {"seed", "system.gamma", "cluster.timeout"} < set(listed)
     reference = make_reference.PAGE.read_text()
-    assert [key for key in listed if f"| `{key}` |" not in reference] == ["system"]
+    assert [key for key in listed if f"| `{key}` |" not in reference] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -49,9 +49,8 @@ def test_every_preset_applies_to_the_tasks_that_it_names():
         for entry in yaml.safe_load(file.read_text()):
             for pattern in entry["envs"]:
                 task = next(task for task in tasks if task.lower().startswith(pattern.rstrip("*")))
-                layers = list(presets.tuned_layers(file.stem, task, "accelerator", "memory"))
-                own = entry.get("settings") or entry.get("memory") or entry["accelerator"]
-                assert own in layers, pattern
+                for part in entry.keys() - {"envs"}:
+                    assert entry[part] in presets.tuned_layers(file.stem, task, part), pattern
 
 
 def classic_cases():

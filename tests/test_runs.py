@@ -18,7 +18,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from stoix_like.experiment.training import train
 from stoix_like.runtime.anakin import Anakin
-from stoix_like.runtime.evaluator import Scores, SimulatedEvaluator
+from stoix_like.runtime.evaluator import Scores
+from stoix_like.runtime.simulated_evaluator import SimulatedEvaluator
 from stoix_like.storage import checkpoints
 from stoix_like.storage.run_directory import RunDirectory
 from systems.mpo import MPO

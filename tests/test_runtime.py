@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stoix_like.core.system import Mode
-from stoix_like.runtime import choice, report
+from stoix_like.runtime import choice, rows
 from stoix_like.runtime.choice import DEFAULT_MAX_STEPS
 from tests.support import KEY, Trainer, assert_same_bits, mesh, simulator, small_mpo
 
@@ -59,12 +59,10 @@ def test_the_state_is_donated_and_replay_is_never_copied():
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.buffer_state.experience))
 
 
-def test_a_report_gives_the_mean_or_else_the_first_bad_gradient_step():
-    fine = report.of_learning({"b": np.float32([1, 3]), "a": 5.0})
+def test_a_row_gives_the_mean_or_else_the_first_bad_gradient_step():
+    fine = rows.of_learning({"b": np.float32([1, 3]), "a": 5.0})
     assert (fine.names, fine.values.tolist()) == (("b", "a"), [2, 5])
-    bad = report.of_learning(
-        {"b": np.float32([1, 2, np.nan]), "a": np.float32([1, np.inf, np.nan])}
-    )
+    bad = rows.of_learning({"b": np.float32([1, 2, np.nan]), "a": np.float32([1, np.inf, np.nan])})
     assert bad.values.tolist() == [2, np.inf]
 
 
