@@ -18,7 +18,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 DASHES = ("-", "--", "-.", ":")
 MAX_PANELS = 60
 MAX_RIVALS = 12  # Of a system's selected settings, drawn faintly behind them.
-_STYLE = {
+STYLE = {
     "text.parse_math": False,
     "font.size": 9.5,
     "axes.spines.top": False,
@@ -38,7 +38,7 @@ class Picture(NamedTuple):
 
 
 def draw(analysis: Analysis) -> dict[str, Picture]:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         return {name: _rendered(figure) for name, figure in _figures(analysis)}
 
 
