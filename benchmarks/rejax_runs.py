@@ -1,6 +1,7 @@
 """Rejax's side of a race to a return. It prints a line for each evaluation.
 
 python -m benchmarks.rejax_runs PPO|SAC ENV SEED [--threshold RETURN] [--seconds LIMIT]
+    [--eval-freq STEPS]
 
 Rejax's own `train` is one call, which could be stopped early only by a callback, and JAX caches no
 program that has one. So its body, an evaluation period, is compiled here and called in a loop.
@@ -24,6 +25,7 @@ def main(asked: argparse.Namespace) -> None:
     from benchmarks.rejax_settings import SETTINGS
 
     settings = SETTINGS[asked.env][asked.algorithm]
+    settings |= {"eval_freq": asked.eval_freq or settings["eval_freq"]}
     algorithm = getattr(rejax, asked.algorithm).create(**settings)
     iterations = math.ceil(algorithm.eval_freq / algorithm.num_envs / settings.get("num_steps", 1))
 
@@ -73,4 +75,5 @@ if __name__ == "__main__":
     parser.add_argument("seed", type=int)
     parser.add_argument("--threshold", type=float, default=math.inf)
     parser.add_argument("--seconds", type=float)
+    parser.add_argument("--eval-freq", type=int)
     main(parser.parse_args())

@@ -1,8 +1,10 @@
 """Seconds from launch to the threshold, beside Rejax, turn and turn about.
 
-python -m benchmarks.versus_rejax [--envs gymnax/cartpole ...] [--seeds 0 1 ...]
+python -m benchmarks.versus_rejax [--envs gymnax/cartpole ...] [--seeds 0 1 ...] [--seldom]
 
 Rejax is installed from PyPI into `.venv-rejax`, since it needs an older gymnax than ours.
+Its published settings evaluate eight times as often as ours on CartPole and Acrobot. `--seldom`
+races its PPO on those two with that handicap removed.
 """
 
 import argparse
@@ -20,8 +22,8 @@ Entrant = Callable[[str, int, str], dict[str, Any]]
 CACHES = ("cold", "warm")
 
 
-def rejax(python: str, algorithm: str, env: str, seed: int, cache: str) -> dict[str, Any]:
-    words = f"-m benchmarks.rejax_runs {algorithm} {env} {seed} --threshold {THRESHOLDS[env]}"
+def rejax(python: str, entrant: str, env: str, seed: int, cache: str) -> dict[str, Any]:
+    words = f"-m benchmarks.rejax_runs {entrant} {env} {seed} --threshold {THRESHOLDS[env]}"
     printed, cost = measure.timed([python, *words.split()], cache)
     last = json.loads(printed.splitlines()[-1])
     reached = last["return"] >= THRESHOLDS[env]
@@ -36,6 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", nargs="+", choices=CLASSIC, default=CLASSIC)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    parser.add_argument("--seldom", action="store_true")
     asked, python = parser.parse_args(), measure.rejax_python()
     entrants: dict[str, Entrant] = {
         "Rejax PPO": functools.partial(rejax, python, "PPO"),
@@ -43,6 +46,10 @@ def main() -> None:
         "Rejax SAC": functools.partial(rejax, python, "SAC"),
         "V-MPO, sampling": functools.partial(vmpo, False),  # As Rejax's evaluations do.
     }
+    if asked.seldom:
+        asked.envs = [env for env in asked.envs if env in CLASSIC[:2]]
+        seldom = functools.partial(rejax, python, "--eval-freq 8000 PPO")
+        entrants = {"Rejax PPO": seldom, "V-MPO": entrants["V-MPO"]}
     runs = []
     for env, seed, name in itertools.product(asked.envs, asked.seeds, entrants):
         with tempfile.TemporaryDirectory() as cache:
@@ -52,7 +59,7 @@ def main() -> None:
         for state, result in zip(CACHES, results, strict=True):
             runs.append({"env": env, "system": name, "cache": state, "seed": seed, **result})
             print(runs[-1], flush=True)
-    measure.save("versus_rejax", runs, peer=REJAX)
+    measure.save("versus_rejax" + "_seldom" * asked.seldom, runs, peer=REJAX)
 
     rows = []
     for env, name in itertools.product(asked.envs, entrants):
