@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 5
+ROUNDS = 21
 TURN_SECONDS = 0.5
 
 

@@ -10,8 +10,8 @@ from scipy import stats
 
 from stoix_like.core import sampling
 from stoix_like.networks.dense import dense_product
-from stoix_like.runtime import cpu
-from tests.support import KEY
+from stoix_like.runtime import cpu, episodes
+from tests.support import KEY, simulator
 
 
 @pytest.mark.parametrize("shape", [(20,), (3, 5, 20), (7, 4)])
@@ -66,3 +66,21 @@ def test_gamma_draws_follow_the_gamma_distribution():
     for concentration in (0.03, 0.3, 1.0, 20.0):
         assert stats.kstest(draw(concentration), stats.loggamma(concentration).cdf).pvalue > 0.001
     assert np.isfinite(draw(1e-3)).all()
+
+
+def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
+    task, count = simulator("gymnax/cartpole"), episodes.MANY + 3
+
+    def play():
+        def step(state, _):
+            return episodes.step(task, state, jnp.zeros(count, jnp.int32))
+
+        return jax.lax.scan(step, episodes.start(task, KEY, count)[0], length=25)
+
+    queued = jax.jit(lambda: play())()
+    monkeypatch.setattr(episodes, "MANY", count + 1)
+    at_once = jax.jit(lambda: play())()
+    ends = queued[1].last.sum(1)
+    assert ends.min() == 0
+    assert ends.max() > 2 * count // episodes.SERVINGS
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), queued, at_once)

@@ -10,6 +10,9 @@ from jax import Array
 from stoix_like.core.records import EpisodeMetrics, Key, Observation, TimeStep, Tree
 from stoix_like.core.simulator import Simulator
 
+MANY = 64  # With fewer environments, it is cheaper to reset them all than to pick some out.
+SERVINGS = 8  # Of `MANY` or more, this part is reset at a time.
+
 
 class EpisodeState(NamedTuple):
     """Every leaf starts with [environments]."""
@@ -51,15 +54,8 @@ def step(
     step_keys, noise = _split_each(episodes.env_state["key"])
     state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
     ended = timestep.last
-
-    def restart_ended(carry: Tree) -> Tree:
-        reset_keys, noise = _split_each(episodes.key)
-        fresh, first = jax.vmap(simulator.reset)(noise)
-        return select(ended, (fresh, first.observation, reset_keys), carry)
-
-    # Every start is new, but most steps end no episode and skip the cost of a reset.
     carry = (state, timestep.observation, episodes.key)
-    state, obs, reset_keys = jax.lax.cond(anywhere(ended), restart_ended, lambda same: same, carry)
+    state, obs, reset_keys = _restarted(simulator, ended, carry, anywhere)
 
     score = episodes.running_count_episode_return + timestep.reward
     length = episodes.running_count_episode_length + 1
@@ -76,6 +72,34 @@ def step(
     )
     extras = Extras(metrics, next_obs=timestep.observation)
     return episodes, timestep._replace(observation=obs, extras=extras)
+
+
+def _restarted(
+    simulator: Simulator, ended: Array, carry: Tree, anywhere: Callable[[Array], Array]
+) -> Tree:
+    """`carry`, which is states, observations and keys, with a new start where `ended`.
+
+    Most steps end few episodes or none. So those wait in a queue, and only its head is reset.
+    """
+    count = len(ended)
+
+    def fresh(keys: Key) -> Tree:
+        keys, noise = _split_each(keys)
+        state, first = jax.vmap(simulator.reset)(noise)
+        return state, first.observation, keys
+
+    if count < MANY:
+        return jax.lax.cond(
+            anywhere(ended), lambda x: select(ended, fresh(x[2]), x), lambda same: same, carry
+        )
+
+    def serve(queue: Tree) -> Tree:
+        waiting, carry = queue
+        (head,) = jnp.nonzero(waiting, size=count // SERVINGS, fill_value=count)
+        new = (False, fresh(carry[2][head]))
+        return jax.tree.map(lambda old, x: old.at[head].set(x, mode="drop"), queue, new)
+
+    return jax.lax.while_loop(lambda queue: anywhere(queue[0]), serve, (ended, carry))[1]
 
 
 def select(mask: Array, chosen: Tree, other: Tree) -> Tree:
