@@ -1,6 +1,6 @@
 """Steps and seconds from launch that each system's presets take to each threshold.
 
-python -m benchmarks.thresholds [--systems mpo ...] [--envs gymnax/cartpole ...] [--seeds 0 1 ...]
+python -m benchmarks.thresholds [--systems mpo ...] [--envs brax/hopper ...] [--seeds 0 1 ...]
 
 The first seed of each system and task has a cold compilation cache, and warms it for the rest.
 """
@@ -15,7 +15,7 @@ from benchmarks.measure import SEEDS, SYSTEMS, THRESHOLDS, save, to_threshold
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
-    parser.add_argument("--envs", nargs="+", choices=THRESHOLDS, default=list(THRESHOLDS)[:5])
+    parser.add_argument("--envs", nargs="+", choices=THRESHOLDS, default=["brax/inverted_pendulum"])
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--network", help="such as gru; by default the preset's")
     options = parser.parse_args()
