@@ -10,8 +10,8 @@ from scipy import stats
 
 from stoix_like.core import sampling
 from stoix_like.networks.dense import dense_product
-from stoix_like.runtime import cpu, episodes
-from tests.support import KEY, simulator
+from stoix_like.runtime import anakin, cpu, episodes
+from tests.support import KEY, Trainer, simulator, small
 
 
 @pytest.mark.parametrize("shape", [(20,), (3, 5, 20), (7, 4)])
@@ -84,3 +84,16 @@ def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
     assert ends.min() == 0
     assert ends.max() > 2 * count // episodes.SERVINGS
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), queued, at_once)
+
+
+def test_searching_a_few_at_a_time_gives_what_searching_at_once_does(monkeypatch):
+    task = simulator("gymnax/cartpole")
+    runtime = Trainer(system := small("spo", task.spec, num_envs=5), task).runtime
+    params, start = system.init(KEY).params, episodes.start(task, KEY, 5)
+
+    def step():
+        return jax.jit(lambda: runtime._step(system, params, start, jax.random.split(KEY, 5)))()
+
+    at_once = step()
+    monkeypatch.setattr(anakin, "SEARCHES_AT_ONCE", 2)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), step(), at_once)

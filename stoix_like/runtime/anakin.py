@@ -22,6 +22,8 @@ from stoix_like.runtime.fused import Fused
 from stoix_like.runtime.members import ALONE, Members
 from stoix_like.runtime.rows import Row
 
+SEARCHES_AT_ONCE = 128  # On a CPU, whose caches cannot hold the particles of many more.
+
 
 class Anakin(Fused):
     def __init__(
@@ -32,7 +34,7 @@ class Anakin(Fused):
         anneal_steps: int,
         members: Members = ALONE,
     ) -> None:
-        self.simulator = simulator
+        self.simulator, self._on_cpu = simulator, mesh.devices.flat[0].platform == "cpu"
         super().__init__(system, mesh, anneal_steps, members)
 
     def _initial_state(self, seed: Array, controls: Controls) -> LearnerState:
@@ -63,11 +65,16 @@ class Anakin(Fused):
     ) -> tuple[tuple[EpisodeState, TimeStep], Rollout]:
         (env_state, before), mode = carry, Mode(training=True)
 
-        def act(obs: Tree, state: Tree, key: Key) -> tuple[Array, Tree, Tree]:
+        def act(one: tuple[Tree, Tree, Key]) -> tuple[Array, Tree, Tree]:
+            obs, state, key = one
             action, extras = system.act(params, obs, key, mode, World(self.simulator, state))
             return action, extras, system.recall(params, obs, mode)
 
-        action, extras, memory = jax.vmap(act)(before.observation, env_state.simulator_state, keys)
+        batch = (before.observation, env_state.simulator_state, keys)
+        if system.searches and self._on_cpu and len(keys) > SEARCHES_AT_ONCE:
+            action, extras, memory = jax.lax.map(act, batch, batch_size=SEARCHES_AT_ONCE)
+        else:
+            action, extras, memory = jax.vmap(act)(batch)
         env_state, after = episodes.step(self.simulator, env_state, action, self.members.anywhere)
         info, next_obs = after.extras
         kept = episodes.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
