@@ -16,6 +16,9 @@ PAPER = (
 RUNS = {
     "256 environments": "vmpo num_envs=256 total_steps=163840",  # 20 iterations.
     "2,560 environments": "vmpo num_envs=2560 total_steps=1638400",
+    "2,560, with minibatches as small": (
+        "vmpo num_envs=2560 total_steps=1638400 system.minibatches=40"
+    ),
     "replay of 1e5": "mpo total_steps=5e4 system.buffer_size=1e5",
     "replay of 1e6": "mpo total_steps=5e4 system.buffer_size=1e6",
     "1e6 steps": "mpo num_envs=256 system.updates=1 total_steps=1e6",
