@@ -77,7 +77,7 @@
   settings:
     system: {gamma: 0.97, gae_lambda: 0.9, rollout_length: 16}
   cpu:
-    total_steps: 4_500_000
+    total_steps: 8_000_000
     eval: {every_steps: 307_200}
 
 - envs: [brax/inverted_pendulum]
