@@ -1,5 +1,7 @@
 """`stoix_like.train`, with users' own objects, and the examples."""
 
+import os
+import shlex
 import threading
 from pathlib import Path
 
@@ -84,10 +86,17 @@ def test_an_example_task_is_solved_untuned(example):
 
 
 def test_the_example_algorithm_learns_on_four_devices_resumes_and_is_evaluated(capsys, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
     words = ["env=gymnax/cartpole", "stop_at_return=200", "network.torso=[32]", "run_dir=run"]
-    code, _, err = finish(launch(ROOT / "examples/new_algorithm.py", *words, "total_steps=256"))
+    code, out, err = finish(launch(ROOT / "examples/new_algorithm.py", *words, "total_steps=256"))
     assert (code, err) == (0, "")
+    assert status_of(lambda: stoix_like.load_policy("run", allow="new_algorithm")) == 2
+    assert "on PYTHONPATH" in capsys.readouterr().err
+
+    # The script lies in another folder, which the suggested command must name.
+    variable, *command = shlex.split(out.partition("  next  ")[2])
+    assert command[1:] == ["-m", "stoix_like", "evaluate", "run", "allow=new_algorithm"]
+    for folder in variable.removeprefix("PYTHONPATH=").split(os.pathsep):
+        monkeypatch.syspath_prepend(os.path.abspath(folder))
     result = scores(capsys, "run", "allow=new_algorithm")
     assert (result["system"], result["mean_return"]) == ("a2c", lines("run")[-1]["eval/return"])
 

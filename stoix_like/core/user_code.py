@@ -8,6 +8,7 @@ import importlib
 import os
 import sys
 from collections.abc import Collection, Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -63,7 +64,19 @@ def imported(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except Exception as error:
-        raise UsageError(f"module {module} cannot be imported: {first_line(error)}") from error
+        absent = isinstance(error, ModuleNotFoundError) and error.name == module.partition(".")[0]
+        hint = ". Install it, or put its folder on PYTHONPATH." if absent else ""
+        raise UsageError(
+            f"module {module} cannot be imported: {first_line(error)}{hint}"
+        ) from error
+
+
+def search_path(modules: Iterable[str]) -> str:
+    """The PYTHONPATH that a later process needs, if `modules` lie beside a script elsewhere."""
+    folder = os.path.relpath(sys.path[0] or ".")
+    if folder == "." or not any(PathFinder.find_spec(x.split(".")[0], [folder]) for x in modules):
+        return ""
+    return os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
 
 def require_allowed(names: Iterable[str | None], allowed: Collection[str], where: object) -> None:
@@ -71,6 +84,6 @@ def require_allowed(names: Iterable[str | None], allowed: Collection[str], where
     foreign = [name for name in names if name and ":" in name and name not in _handed_over]
     if modules := sorted({name.partition(":")[0] for name in foreign} - set(allowed)):
         raise UsageError(
-            f"{where} was made with code from {', '.join(modules)}, which opening it would run."
+            f"{where} needs code from {', '.join(modules)}, and importing a module runs it."
             f" If you trust that code, add allow={','.join(sorted({*modules, *allowed}))}"
         )

@@ -5,6 +5,7 @@ import shlex
 import statistics
 from collections.abc import Sequence
 
+from stoix_like.core import user_code
 from stoix_like.experiment.console import score
 from stoix_like.experiment.plan import MAX_NAMED, Plan
 from stoix_like.runtime import hosts
@@ -42,12 +43,18 @@ def rows(
         kept = [word for word in command if not word.startswith("run_dir=")]
         table["resume"] = shlex.join([*kept, f"run_dir={path}"])
     elif (steps or plan.one_by_one) and command:
-        allow = [f"allow={','.join(x)}" for x in [plan.user_modules] if x]
-        member = ["member=0"] if plan.members[1:] else []
-        table["next"] = shlex.join(
-            [command[0], "-m", "stoix_like", "evaluate", path, *member, *allow]
-        )
+        table["next"] = _evaluation(plan, command[0], path)
     return table
+
+
+def _evaluation(plan: Plan, python: str, path: str) -> str:
+    words = [python, "-m", "stoix_like", "evaluate", path]
+    if plan.members[1:]:
+        words.append("member=0")
+    if plan.user_modules:
+        words.append(f"allow={','.join(plan.user_modules)}")
+    folders = user_code.search_path(plan.user_modules)
+    return (folders and f"PYTHONPATH={shlex.quote(folders)} ") + shlex.join(words)
 
 
 def _of_one(plan: Plan, evaluations: list[Line]) -> str:
