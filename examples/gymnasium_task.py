@@ -1,4 +1,4 @@
-"""Trains MPO on a Gymnasium environment of your own: python examples/gymnasium_task.py"""
+"""Trains V-MPO on a Gymnasium environment of your own: python examples/gymnasium_task.py"""
 
 from typing import Any
 
@@ -30,6 +30,6 @@ class Thermostat(gym.Env):
 
 
 if __name__ == "__main__":
-    run = stoix_like.train("mpo", env=Thermostat, total_steps=40_000, run_dir="runs/thermostat")
+    run = stoix_like.train("vmpo", env=Thermostat, total_steps=100_000, run_dir="runs/thermostat")
     print(f"success rate: {run.metrics[-1]['eval/success_rate']:.0%}")
     print(f"at 290 K the heater is set to {run.policy([290.0])[0]:.0f} W")
