@@ -20,7 +20,7 @@ from stoix_like.experiment import cores, programs
 from stoix_like.experiment.plan import make_plan
 from stoix_like.runtime import cpu, program_store
 from stoix_like.runtime.program_store import ProgramStore
-from tests.support import TINY
+from tests.support import TINY, finish, launch
 
 
 def plan(*words, system="mpo"):
@@ -65,6 +65,21 @@ def test_programs_with_one_text_but_other_arguments_are_not_confused(traced):
         store = ProgramStore(Path("store"), jax.devices()[:1], "", str(number))
         compiled = store.start("scale", functools.partial(program.lower, floats)).result()
         assert compiled(floats) == traced.factor * floats[used]
+
+
+def test_a_stored_program_can_call_lapack_in_a_process_that_has_lowered_nothing():
+    """Recurrent networks do, for their orthogonal weights."""
+    script = """
+import jax, numpy, pathlib
+from stoix_like.runtime.program_store import ProgramStore
+x = numpy.full((1, 1), 9, "float32")
+store = ProgramStore(pathlib.Path("store"), jax.devices()[:1], "", "")
+program = store.start("root", lambda: print("traced") or jax.jit(jax.lax.linalg.cholesky).lower(x))
+print(program.result()(x).item())
+"""
+    env = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    for printed in ("traced\n3.0\n", "3.0\n"):
+        assert finish(launch("-c", script, env=env))[:2] == (0, printed)
 
 
 def test_a_damaged_or_unwritable_store_costs_only_a_trace(traced):

@@ -53,6 +53,8 @@ class ProgramStore:
     def _load(self, name: str, *trees: Any) -> "Future[Compiled] | None":
         if not (saved := self._read(name)):
             return None
+        if b"lapack_" in saved:
+            _connect_lapack()
         inputs, outputs = trees
         return in_background(
             lambda: deserialize_and_load(saved, inputs, outputs, execution_devices=self.devices)
@@ -79,6 +81,11 @@ class ProgramStore:
             for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
                 if (room := room - files[path].st_size) < 0:
                     path.unlink(missing_ok=True)
+
+
+def _connect_lapack() -> None:
+    """JAX finds LAPACK when it first lowers a call to it. A call before that is a segfault."""
+    jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
 
 
 def _identity(program: Lowered) -> str:
