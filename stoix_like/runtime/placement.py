@@ -3,6 +3,7 @@
 Along its other axis lie groups of devices that have different members, and never talk.
 """
 
+import functools
 import importlib.util
 import os
 from collections.abc import Callable, Sequence
@@ -77,5 +78,23 @@ def on_each_device(function: Callable, mesh: Mesh, inputs: Tree, outputs: Tree) 
 
     `check_vma` is off. It would make `grad` sum over devices unasked, and it rejects loops in
     third-party environments whose carry starts as a constant.
+
+    Empty arrays, such as the numbers of a discrete observation, are made anew on each device:
+    handing one over crashes the compiler of jaxlib 0.11.2.
     """
-    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+    @functools.wraps(function)
+    def run(*arguments: Tree) -> Tree:
+        specs = jax.tree.broadcast(inputs, arguments)
+
+        def restored(whole: jax.Array, spec: PartitionSpec, part: jax.Array | None) -> jax.Array:
+            shape = NamedSharding(mesh, spec).shard_shape(whole.shape)
+            return jax.numpy.zeros(shape, whole.dtype) if part is None else part
+
+        def own(*parts: Tree) -> Tree:
+            return function(*jax.tree.map(restored, arguments, specs, parts))
+
+        mapped = jax.shard_map(own, mesh=mesh, in_specs=specs, out_specs=outputs, check_vma=False)
+        return mapped(*jax.tree.map(lambda x: x if x.size else None, arguments))
+
+    return run
