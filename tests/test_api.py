@@ -78,7 +78,9 @@ def test_a_mistake_is_an_exception_and_writes_nothing(arguments, told):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("example", ["gymnasium_task", "jax_task"])
+@pytest.mark.parametrize(
+    "example", ["jax_task", pytest.param("gymnasium_task", marks=pytest.mark.slow)]
+)
 def test_an_example_task_is_solved_untuned(example):
     code, out, err = finish(launch(ROOT / f"examples/{example}.py", env=AS_A_USER))
     assert (code, err) == (0, "")

@@ -67,7 +67,8 @@ def test_two_processes_agree_with_one_save_together_and_resume_on_one():
     assert (info("run")["processes"], lines("run")[-1]["step"]) == (1, step + 64)
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_is_killed_the_other_exits_and_the_run_resumes(victim):
     both = pair(*ENDLESS)
     wait_for(lambda: steps_saved("run"), both[0])

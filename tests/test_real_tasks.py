@@ -94,13 +94,10 @@ def test_a_brax_run_resumes_exactly(task):
     assert_same_bits(saved_state("parts"), saved_state("whole"))
 
 
+@slow
 @pytest.mark.parametrize(
     "task",
-    [
-        "LunarLanderContinuous-v3",
-        pytest.param("HalfCheetah-v5", marks=slow),
-        *(pytest.param(x, marks=slow) for x in ("Taxi", "FrozenLake", "MountainCar", "Reacher")),
-    ],
+    ["LunarLanderContinuous-v3", "HalfCheetah-v5", "Taxi", "FrozenLake", "MountainCar", "Reacher"],
 )
 def test_a_gymnasium_run_resumes_exactly(task, capfd):
     words = [*TINY, f"env=gymnasium/{task}", "network.critic_head=[8]", "eval.max_steps=20"]
