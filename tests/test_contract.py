@@ -40,7 +40,10 @@ def cases(*quick):
 @functools.cache
 def trainer(name, task, continuous=False, env=()):
     sim = simulator(task, continuous=continuous, **dict(env))
-    return Trainer(support.small(name, sim.spec, gamma=0.9, learning_rate=3e-3, anneal=True), sim)
+    # As in their presets. Without it, every ReLU of a small V critic can die on these two states.
+    network = {"layer_norm": name in ("vmpo", "ppo")}
+    settings = {"gamma": 0.9, "learning_rate": 3e-3, "anneal": True}
+    return Trainer(support.small(name, sim.spec, network=network, **settings), sim)
 
 
 def trained(trainer):

@@ -163,6 +163,8 @@ def test_a_search_can_be_built_for_every_task(suite):
 @slow
 @pytest.mark.parametrize("task", task_ids())
 def test_every_task_of_gymnax_and_brax_trains(task):
-    words = [*TINY, f"env={task}", "network.critic_head=[8]", "eval.max_steps=5", "total_steps=128"]
-    assert mpo_command(*words, "run_dir=run") == 0
-    assert lines("run")[0]["train/grad_norm"] > 0
+    words = [*TINY, f"env={task}", "network.critic_head=[8]", "eval.max_steps=5"]
+    # There is no gradient until the first reward, which takes a while in a maze.
+    maze = task.removeprefix("gymnax/") in ("FourRooms-misc", "MetaMaze-misc", "FrozenLake-misc")
+    assert mpo_command(*words, f"total_steps={8192 if maze else 128}", "run_dir=run") == 0
+    assert max(line.get("train/grad_norm", 0) for line in lines("run")) > 0
