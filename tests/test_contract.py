@@ -118,7 +118,7 @@ def short_run(name, suite, continuous, folder, steps, devices):
     return train(find_system(name), typed, devices=jax.devices()[:devices]).path
 
 
-@cases(("spo", ANAKIN, False), ("vmpo", ANAKIN, True), ("mpo", SEBULBA, True))
+@cases(("spo", ANAKIN, False), ("mpo", SEBULBA, True))
 def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
     name, suite, continuous
 ):

@@ -130,7 +130,8 @@ def test_a_checkpoint_without_replay_is_announced_and_refilled(whole, capsys):
     assert state["buffer_state"]["experience"]["reward"].sum() == 128
 
 
-@pytest.mark.parametrize("devices", [1, *(pytest.param(x, marks=pytest.mark.slow) for x in (2, 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2, 8])
 def test_a_run_saved_on_four_devices_resumes_on(devices):
     words = [*TINY, "num_envs=8", "system.buffer_size=800", "total_steps=128", "run_dir=run"]
     assert mpo_command(*words) == 0

@@ -86,6 +86,7 @@ def test_the_readmes_commands_run_at_a_small_size(everything, capsys):
     assert Path("runs/classic/report/report.html").exists() == everything
 
 
+@pytest.mark.slow
 def test_the_readmes_python_runs_at_a_small_size(monkeypatch):
     (source,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
     train, names = stoix_like.train, {}

@@ -27,8 +27,8 @@ def recalling(name, network, **more):
 @pytest.mark.parametrize(
     ("name", "network"),
     [
-        *[("mpo", "gru"), ("ppo", "lstm")],
-        *[pytest.param(*x, marks=slow) for x in [("mpo", "lstm"), ("ppo", "gru")]],
+        ("ppo", "lstm"),
+        *[pytest.param(*x, marks=slow) for x in [("mpo", "gru"), ("mpo", "lstm"), ("ppo", "gru")]],
         *[pytest.param("vmpo", network, marks=slow) for network in ("gru", "lstm")],
     ],
 )

@@ -71,12 +71,13 @@ def test_the_short_command_learns(name, task, threshold, budget):
     assert info("run")["step"] <= budget
 
 
+@slow
 @pytest.mark.parametrize(
     "task",
     [
         ["env=brax/fast"],
-        pytest.param(["env=brax/inverted_pendulum"], marks=slow),
-        pytest.param(["env=brax/inverted_pendulum", "env.kwargs.backend=mjx"], marks=slow),
+        ["env=brax/inverted_pendulum"],
+        ["env=brax/inverted_pendulum", "env.kwargs.backend=mjx"],
     ],
     ids=" ".join,
 )
