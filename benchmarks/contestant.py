@@ -13,27 +13,27 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.turns import compete
-from stoix_like.cli.overrides import parse_options
-from stoix_like.config import catalogue, resolve
-from stoix_like.core.records import Tree
+from stoix_like.cli.arguments import parse_options
+from stoix_like.config import catalogue, layers
 from stoix_like.core.simulator import Simulator
-from stoix_like.experiment import cores
-from stoix_like.experiment.plan import make_plan
-from stoix_like.runtime import costs, cpu, episodes, placement
+from stoix_like.core.types import Tree
+from stoix_like.experiment.build import build
+from stoix_like.experiment.resolve import resolve
+from stoix_like.platform import costs, cpu, patches
+from stoix_like.runtime.anakin import episodes
 
 STEPS_PER_CALL = 32_768
 
 
-def training(system: str, typed: dict[str, Any]) -> None:
+def training(system: str, overrides: dict[str, Any]) -> None:
     """Environment steps, with the learning that goes with them and without evaluation."""
-    cores.arrange(catalogue.find_system(system), typed)
-    plan = make_plan(catalogue.find_system(system), typed)
-    runtime, traced = plan.runtime, plan.runtime.trace_advance()
-    state = runtime.init(runtime.lower_init().compile(), plan.seeds)
+    experiment = build(resolve(catalogue.find_system(system), overrides, owns_process=True))
+    runtime, traced = experiment.runtime, experiment.runtime.trace_advance()
+    state = runtime.init(runtime.lower_init().compile(), experiment.seeds)
     advance = traced.lower().compile()
     for iteration in range(first := runtime.system.warmup_rollouts):
         state, _ = runtime.advance(advance, state, iteration, 1)
-    steps = runtime.steps_per_iteration * len(plan.members)
+    steps = runtime.steps_per_iteration * len(experiment.members)
     count = min(max(STEPS_PER_CALL // steps, 1), 8)
 
     def work() -> float:
@@ -63,8 +63,7 @@ def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
     """Steps under random actions: of Brax alone, or with our resets, scores and time steps."""
     from brax import envs as brax_envs
 
-    cpu.unroll_random_numbers()  # As a run does.
-    simulator = catalogue.make_task(resolve.preset_env(env))
+    simulator = catalogue.make_task(layers.preset_env(env))
     assert isinstance(simulator, Simulator)
     brax = brax_envs.get_environment(env.partition("/")[2], backend=simulator.spec.backend)
     key, shape = jax.random.PRNGKey(0), (length, num_envs, *simulator.spec.actions.shape)
@@ -88,18 +87,19 @@ def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
 
 
 def main(what: str, *words: str) -> None:
-    placement.skip_absent_tpu()
-    typed = parse_options(words)
-    if count := typed.pop("cores", None):
+    cpu.skip_absent_tpu()
+    overrides = parse_options(words)
+    if count := overrides.pop("cores", None):
         os.sched_setaffinity(0, cpu.cores()[:count])
         cpu.make_devices(count)
     if what == "product":
         product()
     elif what in ("bare", "wrapped"):
-        rollout(what == "wrapped", typed["env"]["name"], typed["num_envs"])
+        rollout(what == "wrapped", overrides["env"]["name"], overrides["num_envs"])
     else:
-        training(what, typed)
+        training(what, overrides)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with patches.for_a_run():
+        main(*sys.argv[1:])

@@ -19,7 +19,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from benchmarks import measure
-from stoix_like.storage import layout
+from stoix_like.storage import trees
 
 CASES = [
     ("mpo", "gymnax/cartpole", 80_000, 9),
@@ -104,7 +104,7 @@ def _last_state(run: Path) -> dict[str, bytes]:
         tree = reader.metadata(folder).item_metadata.tree
         in_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
         state = reader.restore(folder, restore_args=in_numpy)
-    return {path: leaf.tobytes() for path, leaf in layout.by_path(state).items()}
+    return {path: leaf.tobytes() for path, leaf in trees.by_path(state).items()}
 
 
 def _untimed(run: Path) -> list[dict[str, Any]]:

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 
 from jax import Array
-from stoix_like.envs import gymnax
+from stoix_like.envs.suites import gymnax
 
 from stoix_like import Outcome
-from stoix_like.core.records import Key, Tree
+from stoix_like.core.types import Key, Tree
 
 
 class Scaled:

@@ -11,18 +11,21 @@ from typing import Any
 
 from benchmarks.measure import save
 from stoix_like.config import catalogue
-from stoix_like.experiment import slices
-from stoix_like.experiment.plan import make_plan
+from stoix_like.experiment import ahead_of_time
+from stoix_like.experiment.build import build
+from stoix_like.experiment.resolve import resolve
 
 SLICES = ("v4:2x2x1", "v5e:2x4", "v6e:4x4")
 ENVS = ("gymnax/Breakout-MinAtar", "brax/hopper")
 
 
 def compiled(system: str, env: str, name: str) -> dict[str, Any]:
-    typed, began = {"env": env, "compile_for": name}, time.monotonic()
-    plan = make_plan(catalogue.find_system(system), typed, slices.devices_of(name))
-    needs, steps = slices.needs_of(plan), plan.runtime.steps_per_iteration
-    allowed = 4 * steps // plan.config.system.minibatches if system == "vmpo" else 0
+    overrides, began = {"env": env, "compile_for": name}, time.monotonic()
+    experiment = build(
+        resolve(catalogue.find_system(system), overrides, ahead_of_time.devices_of(name))
+    )
+    needs, steps = ahead_of_time.needs_of(experiment), experiment.runtime.steps_per_iteration
+    allowed = 4 * steps // experiment.config.system.minibatches if system == "vmpo" else 0
     for kind, _, size in needs.collectives:
         if kind != "all-reduce" and size > allowed:
             raise SystemExit(f"{system} on {env} for {name} has an {kind} of {size} bytes.")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stoix_like.cli.tools import VERBS
-from stoix_like.config import catalogue, resolve
-from stoix_like.core.settings import as_typed, declared_type, walk
+from stoix_like.config import catalogue, layers
+from stoix_like.core.settings import declared_type, format_value, iter_settings
 from stoix_like.sweep.settings import Rule
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -34,7 +34,7 @@ _HEAD = ("Key", "Default", "Values", "Meaning")
 
 
 def page() -> str:
-    runs = {name: resolve.parse_run(catalogue.find_system(name)) for name in catalogue.SYSTEMS}
+    runs = {name: layers.parse_run(catalogue.find_system(name)) for name in catalogue.SYSTEMS}
     common = [row for row in _rows(runs["mpo"]) if not row[0].startswith("`system")]
     sections = [_OPENING, _systems(runs)]
     for prefix, (heading, about) in _GROUPS.items():
@@ -64,16 +64,14 @@ def _systems(runs: Mapping[str, Any]) -> str:
 
 
 def _rows(config: Any) -> Iterator[tuple[str, str, str, str]]:
-    for key, value, declared in walk(config):
+    for key, value, declared in iter_settings(config):
         default = (
             ""
             if value in ("", {}) or (value is None and not key.startswith("system."))
-            else f"`{as_typed(value)}`"
+            else f"`{format_value(value)}`"
         )
-        values = ", ".join(_choices(declared_type(config, key))) or _range(
-            declared.get("bounds", {})
-        )
-        yield f"`{key.removesuffix('.name')}`", default, values, declared["help"]
+        values = ", ".join(_choices(declared_type(config, key))) or _range(declared.bounds)
+        yield f"`{key.removesuffix('.name')}`", default, values, declared.help
 
 
 def _range(bounds: Mapping[str, float | None]) -> str:

@@ -1,6 +1,4 @@
-"""A thin adapter for each suite, and what they share. An adapter has the suite's name, and:
-
-    make(name, kwargs) -> Environment | HostTask
+"""The tasks: a table of suites, a thin adapter for each, their cameras, and Minari's datasets.
 
 This package is installed as `stoix_like.envs`, so that it cannot collide with a user's `envs`.
 """

@@ -23,9 +23,9 @@ from stoix_like.core import spaces
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError, first_line, unknown
 from stoix_like.core.recordings import Episode
-from stoix_like.core.records import Tree
+from stoix_like.core.types import Tree
 
-from .gymnasium import action_space, observation_space
+from .suites.gymnasium import action_space, observation_space
 
 EPISODES_AT_ONCE = 16  # That are written.
 EPISODES_PER_OPENING = 256

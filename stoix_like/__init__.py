@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from stoix_like.api import Run, load_policy, train
     from stoix_like.core.environment import Environment, EnvSpec, Outcome
     from stoix_like.core.errors import RunError, UsageError
-    from stoix_like.core.records import Agent, Observation, Rollout
     from stoix_like.core.settings import setting
     from stoix_like.core.spaces import Box, Discrete, Image, MultiDiscrete, Numbers
     from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
+    from stoix_like.core.types import Agent, Observation, Rollout
     from stoix_like.policies.policy import Policy
     from stoix_like.rl.actor_critic import ActorCritic
-    from stoix_like.rl.learner import Optimiser, Params
+    from stoix_like.rl.optimiser import Optimiser
+    from stoix_like.rl.params import Params
     from stoix_like.rl.returns import lambda_returns
 
 __version__ = "0.1.0"
@@ -64,13 +65,14 @@ _HOMES = {
     "api": "Run load_policy train",
     "core.environment": "Environment EnvSpec Outcome",
     "core.errors": "RunError UsageError",
-    "core.records": "Agent Observation Rollout",
+    "core.types": "Agent Observation Rollout",
     "core.settings": "setting",
     "core.spaces": "Box Discrete Image MultiDiscrete Numbers",
     "core.system": "Mode NetworkConfig System SystemConfig",
     "policies.policy": "Policy",
     "rl.actor_critic": "ActorCritic",
-    "rl.learner": "Optimiser Params",
+    "rl.optimiser": "Optimiser",
+    "rl.params": "Params",
     "rl.returns": "lambda_returns",
 }
 

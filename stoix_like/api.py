@@ -15,12 +15,13 @@ import flax.linen as nn
 from stoix_like.config import catalogue
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError
-from stoix_like.core.settings import NAMED, dotted, nested, parse
+from stoix_like.core.settings import NAMED_GROUPS, flatten_keys, nest_keys, parse
 from stoix_like.core.system import NetworkConfig, System, SystemConfig
-from stoix_like.policies import opening
+from stoix_like.platform import patches
+from stoix_like.platform.signals import Interrupted
 from stoix_like.policies.policy import Policy
+from stoix_like.policies.readers import opening
 from stoix_like.policies.request import Request
-from stoix_like.runtime.interrupts import Interrupted
 from stoix_like.storage import files, metrics
 
 
@@ -55,7 +56,7 @@ def train(
         RunError: If the run fails.
         KeyboardInterrupt: After saving.
     """
-    from stoix_like.experiment import training
+    from stoix_like.experiment import run
 
     if algorithm is None and isinstance(settings.get("system"), str | type):
         algorithm = settings.pop("system")
@@ -66,9 +67,9 @@ def train(
         raise UsageError(
             "compile_for makes no run. Use it as python -m systems.NAME compile_for=..."
         )
-    typed = _as_typed(settings | ({} if torso is None else {"network.torso": torso}))
+    overrides = _as_overrides(settings | ({} if torso is None else {"network.torso": torso}))
     try:
-        directory = training.train(system, typed)
+        directory = run.train(system, overrides)
     except Interrupted as stop:
         kind = KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit
         raise kind(128 + stop.number) from None
@@ -111,27 +112,29 @@ def load_policy(
     }
     asked |= {"ema": ema, "env": {"name": env} if env else {}}
     asked |= {"network": {"activation": activation} if activation else {}}
-    saved = opening.open_policy(path, parse(Request, asked))
+    with patches.for_a_run():
+        saved = opening.open_policy(path, parse(Request, asked))
+        policy = Policy(saved)
     for note in saved.notes:
         warnings.warn(note, stacklevel=2)
-    return Policy(saved)
+    return policy
 
 
-def _as_typed(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _as_overrides(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Nested plain values, as the command line gives them."""
     groups = SystemConfig | NetworkConfig
     given = {k: dataclasses.asdict(x) if isinstance(x, groups) else x for k, x in settings.items()}
-    typed: dict[str, Any] = {}
-    for key, value in dotted(given):
+    overrides: dict[str, Any] = {}
+    for key, value in flatten_keys(given):
         if isinstance(value, nn.Module) and key in ("network", "network.torso"):
-            typed |= dotted(_torso_settings(value), "network.")
+            overrides |= flatten_keys(_torso_settings(value), "network.")
         elif isinstance(value, Mapping):  # An empty group.
             continue
         elif key in ("env", "env.name") and not isinstance(value, str):
-            typed["env.name"] = f"python/{_name_of_task(value)}"
+            overrides["env.name"] = f"python/{_name_of_task(value)}"
         else:
-            typed[f"{key}.name" if key in NAMED else key] = _plain(key, value)
-    return nested(typed)
+            overrides[f"{key}.name" if key in NAMED_GROUPS else key] = _plain(key, value)
+    return nest_keys(overrides)
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -150,7 +153,7 @@ def _name_of_task(task: Any) -> str:
     """That of its class or function, under which a later process can make it again."""
     maker = task[0] if isinstance(task, tuple) and task else getattr(task, "func", task)
     maker = maker if hasattr(maker, "__qualname__") else type(maker)
-    return user_code.hand_over(user_code.qualified(maker), task)
+    return user_code.register(user_code.qualified(maker), task)
 
 
 def _torso_settings(module: nn.Module) -> dict[str, Any]:
@@ -160,4 +163,4 @@ def _torso_settings(module: nn.Module) -> dict[str, Any]:
     try:
         return {"module": user_code.name_of(type(module)), "kwargs": json.loads(json.dumps(given))}
     except TypeError:
-        return {"module": user_code.hand_over(user_code.qualified(type(module)) + "()", module)}
+        return {"module": user_code.register(user_code.qualified(type(module)) + "()", module)}

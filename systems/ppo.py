@@ -9,38 +9,38 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
-from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.settings import inherited, setting
-from stoix_like.core.simulator import World
-from stoix_like.core.system import Mode, SystemConfig
-from stoix_like.rl import on_policy
-from stoix_like.rl.actor_critic import ActorCritic, choose
-from stoix_like.rl.learner import Params
-from stoix_like.rl.on_policy import Batch, OnPolicyConfig
+from stoix_like.core.simulator import WorldModel
+from stoix_like.core.system import Mode
+from stoix_like.core.types import Key, Metrics, Observation, Tree
+from stoix_like.rl.actor_critic import select_action
+from stoix_like.rl.on_policy import Batch, OnPolicy, OnPolicyConfig
+from stoix_like.rl.params import Params
 
 
 @dataclass(frozen=True)
 class PPOConfig(OnPolicyConfig):
-    name: str = inherited(SystemConfig, "name", "ppo")
+    """PPO's settings."""
+
+    name: str = inherited("ppo")
     clip: float = setting(0.2, "How far from 1 a probability ratio is worth moving.", above=0)
 
 
-class PPO(ActorCritic[PPOConfig]):
+class PPO(OnPolicy[PPOConfig]):
+    """PPO with a critic of states."""
+
     Config = PPOConfig
 
     def act(
-        self, params: Params, obs: Observation, key: Key, mode: Mode, world: World | None
+        self, params: Params, obs: Observation, key: Key, mode: Mode, world: WorldModel | None
     ) -> tuple[Array, Tree]:
+        """Plays the policy, and records the action with its log-probability."""
         policy = self.policy(params, obs, mode)
-        action = choose(policy, key, mode)
+        action = select_action(policy, key, mode)
         return policy.squash(action), (action, policy.log_prob(action))
 
-    def learn(
-        self, agent: Agent, rollout: Rollout, key: Key, progress: Array
-    ) -> tuple[Agent, Metrics]:
-        return on_policy.learn(self.config, self.network, self.loss, agent, rollout, key, progress)
-
     def loss(self, batch: Batch, weights: Tree, duals: None) -> tuple[Array, Metrics]:
+        """-E[min(r A, clip(r) A)] for r = pi / pi_old, with the critic's and entropy's terms."""
         config, (action, old_log_prob) = self.config, batch.extras
         policy, value = self.network.bind(weights)(batch.obs)
         critic_loss = 0.5 * ((value - batch.target) ** 2).mean()

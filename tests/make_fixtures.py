@@ -15,7 +15,7 @@ import stoix_like
 from stoix_like.storage.files import FORMAT_VERSION
 from tests.support import ROOT
 
-SHARED = (
+REPLICATED = (
     "num_envs=4 network.torso=[8] eval.episodes=3 eval.every_steps=128 total_steps=256"
     " anneal_steps=1024 checkpoint.keep_last=1 checkpoint.keep_best=0"
 )
@@ -58,7 +58,7 @@ if __name__ == "__main__":
     os.chdir(folder)
     os.environ["PYTHONPATH"], expected = str(ROOT), {}
     for name, words in RUNS.items():
-        run(f"systems.{name}", *SHARED.split(), *words.split(), f"run_dir={name}")
+        run(f"systems.{name}", *REPLICATED.split(), *words.split(), f"run_dir={name}")
         for spare in ("learning_curve.png", ".lock"):
             (folder / name / spare).unlink()
         actions = stoix_like.load_policy(name)(observations(name))

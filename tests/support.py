@@ -18,14 +18,16 @@ import orbax.checkpoint as ocp
 from stoix_like.cli import tools, train
 from stoix_like.cli.exit import status_of
 from stoix_like.config import catalogue
-from stoix_like.config.schema import EnvConfig
-from stoix_like.core.encoding import blank_observation
+from stoix_like.config.schema import ActorsConfig, EnvConfig
+from stoix_like.core.encoding import dummy_observation
 from stoix_like.core.environment import HostTask
 from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, NetworkConfig, System
-from stoix_like.runtime import choice, placement
-from stoix_like.runtime.actors_config import ActorsConfig
+from stoix_like.experiment.build import build
+from stoix_like.experiment.resolve import resolve
+from stoix_like.platform import placement
+from stoix_like.runtime import factory
 from stoix_like.runtime.base import MAX_ITERATIONS
 
 ROOT = Path(__file__).parents[1]
@@ -55,9 +57,13 @@ def mesh(devices=1):
     return placement.make_mesh(jax.devices()[:devices])
 
 
-def on_devices(function, devices=1, inputs=placement.SHARED):
+def on_devices(function, devices=1, inputs=placement.REPLICATED):
     """`function` as a learner on each device runs it. The result is the first device's."""
-    return jax.jit(placement.on_each_device(function, mesh(devices), inputs, placement.SHARED))
+    return jax.jit(placement.on_each_device(function, mesh(devices), inputs, placement.REPLICATED))
+
+
+def built(system, overrides, devices=None):
+    return build(resolve(system, overrides, devices))
 
 
 def simulator(name, **kwargs):
@@ -107,8 +113,8 @@ class Trainer:
     @functools.cached_property
     def runtime(self):
         actors = self.actors if isinstance(self.simulator, HostTask) else ActorsConfig()
-        where = mesh(self.devices)
-        return choice.runtime(self.system, self.simulator, where, 10_000, actors, jax.devices()[:1])
+        fields = {"system": self.system, "mesh": mesh(self.devices), "anneal_steps": 10_000}
+        return factory.make_runtime(self.simulator, actors, jax.devices()[:1], **fields)
 
     @functools.cached_property
     def programs(self):
@@ -116,29 +122,27 @@ class Trainer:
 
     def run(self, iterations, seed=0, chunk=MAX_ITERATIONS, **floats):
         """The final state, and the last call's report. `floats` replace traced settings."""
-        runtime, (init, advance) = self.runtime, self.programs
-        original = runtime.controls
+        init, advance = self.programs
         changed = {name: np.float32(value) for name, value in floats.items()}
-        runtime.controls = original._replace(floats={**original.floats, **changed})
+        runtime = self.runtime.with_hyperparams(floats=self.runtime.hyperparams.floats | changed)
         state, rows = runtime.init(init, seed), None
         with runtime.running(state, 0, print):
             for first in range(0, iterations, chunk):
                 state, rows = runtime.advance(advance, state, first, min(chunk, iterations - first))
-        runtime.controls = original
         return state, rows
 
     def play(self, params, episodes=1):
         """The scores of greedy episodes."""
-        evaluator = choice.evaluator(
+        evaluator = factory.make_evaluator(
             self.system, self.simulator, mesh(), episodes, Mode(greedy=True), None, self.actors
         )
-        params = jax.device_put(jax.device_get(params), placement.everywhere(mesh()))
+        params = jax.device_put(jax.device_get(params), placement.replicated(mesh()))
         with contextlib.closing(evaluator):
             return evaluator.run(evaluator.lower(params).compile(), params, 0)
 
 
 def observation(spec, view):
-    return blank_observation(spec)._replace(agent_view=np.array([view], np.float32))
+    return dummy_observation(spec)._replace(agent_view=np.array([view], np.float32))
 
 
 def assert_same_bits(first, second):

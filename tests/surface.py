@@ -7,8 +7,8 @@ from pathlib import Path
 
 import stoix_like
 from stoix_like.cli.tools import VERBS
-from stoix_like.config import catalogue, presets, resolve
-from stoix_like.core.settings import walk
+from stoix_like.config import catalogue, layers, presets
+from stoix_like.core.settings import iter_settings
 from stoix_like.networks.distributions import Distribution
 from stoix_like.rl.critics import Units
 from stoix_like.sweep.settings import Rule
@@ -50,7 +50,7 @@ def promises_of(name, thing):
 
 
 def keys(config):
-    return [key.removesuffix(".name") for key, _, _ in walk(config)]
+    return [key.removesuffix(".name") for key, _, _ in iter_settings(config)]
 
 
 def surface():
@@ -66,7 +66,7 @@ def surface():
         yield f"python systems.{name}.{system.__name__}.loss{signature(system.loss)}"
         batch = importlib.import_module(f"systems.{name}").Batch
         yield from (f"python systems.{name}.Batch.{field}" for field in batch._fields)
-        every = keys(resolve.parse_run(system))
+        every = keys(layers.parse_run(system))
         common = [key for key in every if not key.startswith("system.")]
         yield from (f"key of {name}: {key}" for key in every if key not in common)
     yield from (f"key of a run: {key}" for key in common)

@@ -118,8 +118,10 @@ class Match(gym.Env):
             "category": spaces.Discrete(3, start=-1),
             "image": spaces.Box(0, 255, (12, 12, 3), np.uint8),
         }
-        nested = spaces.Dict(parts | {"pair": spaces.Tuple((parts["category"], parts["numbers"]))})
-        self.observation_space = parts.get(seen, nested)
+        nest_keys = spaces.Dict(
+            parts | {"pair": spaces.Tuple((parts["category"], parts["numbers"]))}
+        )
+        self.observation_space = parts.get(seen, nest_keys)
         self.action_space = {
             "discrete": spaces.Discrete(2, start=5),
             "several": spaces.MultiDiscrete([2, 3], start=[-1, 4]),
@@ -147,8 +149,8 @@ class Match(gym.Env):
             numbers = np.array([[1000.0, 1000.0], [1000.0, 1000 + sign / 10]])
             return {"numbers": numbers, "category": 2 * sign - 1, "image": image}
 
-        nested = parts(0) | {"pair": (parts(sign)["category"], parts(0)["numbers"])}
-        return parts(sign).get(self.seen, nested)
+        nest_keys = parts(0) | {"pair": (parts(sign)["category"], parts(0)["numbers"])}
+        return parts(sign).get(self.seen, nest_keys)
 
 
 class Odd(gym.Env):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from stoix_like.config import catalogue, resolve, sizes
-from stoix_like.experiment import slices
-from stoix_like.runtime import costs, placement
+from stoix_like.config import catalogue, layers
+from stoix_like.experiment import ahead_of_time, resolve
+from stoix_like.platform import costs, placement
 from tests import support
 from tests.support import TINY, finish, launch, mpo_command
 
@@ -28,8 +28,8 @@ def compile_for(system, *words):
 
 
 def test_needs_are_told_and_a_misfit_fails_with_cpu_devices_as_the_chips(monkeypatch, capsys):
-    monkeypatch.setattr(slices, "devices_of", lambda name: jax.devices())
-    monkeypatch.setitem(slices.CAPACITY_GIB, "v5e", 2**-20)
+    monkeypatch.setattr(ahead_of_time, "devices_of", lambda name: jax.devices())
+    monkeypatch.setitem(ahead_of_time.CAPACITY_GIB, "v5e", 2**-20)
     assert mpo_command(*TINY, "compile_for=v5e:2x2") == 1
     shown, told = capsys.readouterr()
     assert re.search(r"memory +[\d.]+ .B of 1.0 kB", shown)
@@ -98,7 +98,7 @@ def test_flops_count_every_turn_of_a_loop_and_collectives_are_found():
     def program(x):
         return jax.lax.all_gather(jax.lax.scan(turn, x, length=7)[0], "data")
 
-    traced = support.on_devices(program, 4, placement.SPLIT).trace(np.ones((12, 5), np.float32))
+    traced = support.on_devices(program, 4, placement.SHARDED).trace(np.ones((12, 5), np.float32))
     assert costs.product_flops(traced.jaxpr.jaxpr) == 7 * 2 * 3 * 5 * 5
     assert costs.collectives(traced.lower().compile()) == [("all-gather", 1, 12 * 5 * 4)]
 
@@ -108,11 +108,14 @@ def test_flops_count_every_turn_of_a_loop_and_collectives_are_found():
 def test_every_system_has_larger_sizes_for_an_accelerator(name, env):
     system = catalogue.find_system(name)
     small, large = (
-        resolve.resolve(system, {"env": env, "preset": x}) for x in ("cpu", "accelerator")
+        layers.resolve_settings(system, {"env": env, "preset": x}) for x in ("cpu", "accelerator")
     )
     assert large.num_envs > small.num_envs
-    assert sizes.fit_sizes(large, 16) == (large, [])
-    assert resolve.resolve(system, {"env": env, "compile_for": "v4:2x2x1"}).preset == "accelerator"
+    assert resolve._fit_sizes(large, 16) == (large, [])
+    assert (
+        layers.resolve_settings(system, {"env": env, "compile_for": "v4:2x2x1"}).preset
+        == "accelerator"
+    )
 
 
 def test_bfloat16_computes_in_it_keeps_float32_state_and_learns():

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from stoix_like.runtime.actors_config import ActorsConfig
+from stoix_like.config.schema import ActorsConfig
 from tests import support
 from tests.support import (
     TINY,

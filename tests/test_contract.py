@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from stoix_like.experiment.training import train
 
 from stoix_like.config.catalogue import SYSTEMS, find_system
-from stoix_like.core.simulator import World
+from stoix_like.core.simulator import WorldModel
 from stoix_like.core.system import Mode
-from stoix_like.experiment.training import train
-from stoix_like.networks.statistics import normalised
 from tests import support
 from tests.support import KEY, Trainer, assert_same_bits, observation, saved_state, simulator
 
@@ -52,7 +51,9 @@ def trained(trainer):
 
 def value(trainer, params, view):
     """V, or else Q of the greedy action."""
-    obs = normalised(observation(trainer.simulator.spec, view), params.observation_stats)
+    obs = trainer.system.network.normalise(
+        observation(trainer.simulator.spec, view), params.observation_stats
+    )
     policy, critic = trainer.system.network.bind(params.ac_params)(obs)
     return params.units.to_value(critic(policy.mode())[0] if callable(critic) else critic)
 
@@ -143,6 +144,8 @@ def test_a_sampled_continuous_action_is_in_bounds(name):
     params, (state, first) = jax.jit(system.init)(KEY).params, sim.reset(KEY)
 
     def act(key):
-        return system.act(params, first.observation, key, Mode(training=True), World(sim, state))[0]
+        return system.act(
+            params, first.observation, key, Mode(training=True), WorldModel(sim, state)
+        )[0]
 
     assert 0.99 < jnp.abs(jax.jit(jax.vmap(act))(jax.random.split(KEY, 99))).max() <= 1

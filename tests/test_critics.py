@@ -7,9 +7,9 @@ import pytest
 import rlax
 from numpy.testing import assert_allclose
 
-from stoix_like.networks.statistics import Moments, normalised
+from stoix_like.networks.statistics import Normaliser, RunningStatistics
+from stoix_like.platform.placement import SHARDED
 from stoix_like.rl.critics import CategoricalCritic, Target, Units
-from stoix_like.runtime.placement import SPLIT
 from tests.support import KEY, observation, on_devices, simulator, small_mpo
 
 
@@ -46,9 +46,11 @@ def test_statistics_do_not_drift_and_are_the_same_on_one_and_four_devices():
     batches[:16] += 0.1  # Or a variance taken on each device alone would pass too.
 
     def take_in(batches):
-        return jax.lax.scan(lambda m, x: (m.updated(x), None), Moments.initial(), batches.T)[0]
+        return jax.lax.scan(
+            lambda m, x: (m.updated(x), None), RunningStatistics.initial(), batches.T
+        )[0]
 
-    one, four = (on_devices(take_in, devices, SPLIT)(batches) for devices in (1, 4))
+    one, four = (on_devices(take_in, devices, SHARDED)(batches) for devices in (1, 4))
     assert_allclose(np.sqrt(one.variance), 2, rtol=0.01)
     assert_allclose([one.mean, one.variance], [batches.mean(), batches.var()], rtol=1e-3)
     assert_allclose(four, one, rtol=1e-4)
@@ -57,15 +59,17 @@ def test_statistics_do_not_drift_and_are_the_same_on_one_and_four_devices():
 @pytest.mark.parametrize(("scale", "shift"), [(1e-4, 0), (1e4, 0), (1, 1000)])
 def test_normalised_observations_have_no_units(scale, shift):
     views = shift + scale * np.float32([[-1], [1]])
-    stats = on_devices(Moments.initial((1,)).updated)(views)
+    stats = on_devices(RunningStatistics.initial((1,)).updated)(views)
     obs = observation(simulator("probe/counter").spec, shift + 2 * scale)
-    assert_allclose(normalised(obs, stats).agent_view, [2], rtol=1e-3)
+    assert_allclose(Normaliser.of(stats)(obs).agent_view, [2], rtol=1e-3)
 
 
 def test_a_constant_observation_is_normalised_to_zero():
-    stats = on_devices(Moments.initial((1,)).updated)(np.full((7, 1), 123.456, np.float32))
+    stats = on_devices(RunningStatistics.initial((1,)).updated)(
+        np.full((7, 1), 123.456, np.float32)
+    )
     obs = observation(simulator("probe/counter").spec, 123.456)
-    assert_allclose(normalised(obs, stats).agent_view, [0], atol=0.05)
+    assert_allclose(Normaliser.of(stats)(obs).agent_view, [0], atol=0.05)
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -90,7 +94,7 @@ def test_new_units_keep_the_values_of_the_critic_and_of_its_target(continuous, c
     params = params._replace(
         ac_params=trained(params.ac_params, 0),
         target_ac_params=trained(params.ac_params, 1),
-        value_stats=Moments(jnp.float32(9), jnp.float32(3), jnp.float32(4)),
+        value_stats=RunningStatistics(jnp.float32(9), jnp.float32(3), jnp.float32(4)),
     )
 
     @jax.jit

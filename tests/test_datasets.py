@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import stoix_like
-from stoix_like.experiment.plan import make_plan
-from stoix_like.rl.imitation import ImitationConfig, imitate
+from stoix_like.rl.imitation import ImitationConfig, imitation_loss
 from systems.mpo import MPO
 from tests import support, tasks
 from tests.support import (
     FIXTURES,
     TINY,
     assert_same_bits,
+    built,
     command,
     lines,
     mpo_command,
@@ -137,7 +137,7 @@ def test_action_masks_are_recorded_and_heeded():
     for x in record("run", "episodes=3", "greedy=false"):
         assert list(x.infos["action_mask"].sum(1)) == [2, 2, 2, 3]
     typed = {"env": "probe/masked", "dataset": "group/recorded-v0"}
-    (loader := make_plan(MPO, typed).loader).prepare()
+    (loader := built(MPO, typed).loader).prepare()
     assert (next(loader.batches(0)).obs.action_mask.sum(-1) == 2).all()
 
 
@@ -155,7 +155,7 @@ def test_a_population_mixes_as_each_member_would_alone():
 
 def test_the_weights_favour_advantage_in_any_units_and_pass_no_gradient():
     def loss(log_prob, advantage, weight):
-        return imitate(log_prob, advantage, ImitationConfig(advantage_weight=weight))[0]
+        return imitation_loss(log_prob, advantage, ImitationConfig(advantage_weight=weight))[0]
 
     gradient = support.on_devices(jax.grad(loss, (0, 1)))
     for scale, weight, expected in [

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from stoix_like.envs.brax import BraxEnvironment
-from stoix_like.envs.deferred import deferred_imports
-from stoix_like.envs.gymnax import GymnaxEnvironment
+from stoix_like.envs.suites.brax import BraxEnvironment
+from stoix_like.envs.suites.gymnax import GymnaxEnvironment
 
 from stoix_like.core.errors import UsageError
-from stoix_like.core.names import find_task
-from stoix_like.core.records import Observation
 from stoix_like.core.simulator import Simulator
+from stoix_like.core.suite import find_task
+from stoix_like.core.types import Observation
+from stoix_like.platform.patches import deferred_imports
 from stoix_like.rl.critics import Target
-from stoix_like.runtime import episodes
+from stoix_like.runtime.anakin import episodes
 from systems.mpo import Step
 from tests.support import KEY, simulator, small_mpo
 

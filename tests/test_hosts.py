@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from stoix_like.runtime.cluster import running_on_one
+from stoix_like.platform.cluster import running_on_one
 from tests.support import (
     TINY,
     assert_same_bits,

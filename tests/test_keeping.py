@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
+from stoix_like.experiment.training import train
 
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.experiment.training import train
 from stoix_like.storage import lock, trees
 from systems.mpo import MPO
 from tests.support import (

@@ -13,9 +13,8 @@ from minari.data_collector import EpisodeBuffer
 from stoix_like.config.schema import DatasetConfig
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
-from stoix_like.core.recordings import Lesson
+from stoix_like.core.recordings import SequenceSpec
 from stoix_like.core.spaces import Box, Numbers
-from stoix_like.data import statistics
 from stoix_like.data.loader import Loader
 from tests.support import assert_same_bits
 
@@ -39,8 +38,8 @@ def write(episodes, name="numbered-v0", shape=(WIDTH,), high=6):
     minari.create_dataset_from_buffers(name, [EpisodeBuffer(**x) for x in episodes], **kinds)
 
 
-def loader(lesson, seeds=(0,), name="numbered-v0", **settings):
-    made = Loader(DatasetConfig(name, **settings), SPEC, lesson, seeds)
+def loader(sequence_spec, seeds=(0,), name="numbered-v0", **settings):
+    made = Loader(DatasetConfig(name, **settings), SPEC, sequence_spec, seeds)
     made.prepare()
     return made
 
@@ -50,9 +49,9 @@ def test_an_epoch_has_every_window_once_and_none_crosses_an_end(memory_mb):
     lengths = np.random.default_rng(0).choice([1, 2, 3, 50, 700], 60)
     write(itertools.starmap(episode, enumerate(lengths)))
     anchors = [(n, t) for n, length in enumerate(lengths) for t in range(max(length - 2, 0) + 1)]
-    lesson = Lesson(updates=1, windows=len(anchors), length=7, lead=2, trained=2)
+    sequence_spec = SequenceSpec(updates=1, batch_size=len(anchors), length=7, burn_in=2, trained=2)
     orders = []
-    for batch in itertools.islice(loader(lesson, memory_mb=memory_mb).batches(0), 2):
+    for batch in itertools.islice(loader(sequence_spec, memory_mb=memory_mb).batches(0), 2):
         obs, action, reward, terminated, truncated, next_obs = jax.tree.map(lambda x: x[0], batch)
         number, step = obs.agent_view[..., 0].astype(int), obs.agent_view[..., 1]
         orders.append(list(zip(number[2].tolist(), step[2].tolist(), strict=True)))
@@ -71,8 +70,8 @@ def test_an_epoch_has_every_window_once_and_none_crosses_an_end(memory_mb):
 @pytest.mark.parametrize("memory_mb", [1, 256], ids=["in blocks", "whole"])
 def test_the_order_is_the_seeds_and_can_be_entered_anywhere(memory_mb):
     write(episode(number, 500) for number in range(20))
-    lesson = Lesson(updates=3, windows=401, length=2)
-    first, other = (loader(lesson, [seed], memory_mb=memory_mb) for seed in (0, 1))
+    sequence_spec = SequenceSpec(updates=3, batch_size=401, length=2)
+    first, other = (loader(sequence_spec, [seed], memory_mb=memory_mb) for seed in (0, 1))
     unbroken = list(itertools.islice(first.batches(0), 20))
     for iteration in (1, 8, 19):
         assert_same_bits(next(first.batches(iteration)), unbroken[iteration])
@@ -83,7 +82,7 @@ def test_memory_does_not_grow_with_the_dataset():
     def peak(episodes):
         write((episode(number, 1000) for number in range(episodes)), f"of-v{episodes}")
         tracemalloc.start()
-        batches = loader(Lesson(4, 64, 5), name=f"of-v{episodes}", memory_mb=2).batches(0)
+        batches = loader(SequenceSpec(4, 64, 5), name=f"of-v{episodes}", memory_mb=2).batches(0)
         for _ in range(100):
             next(batches)
         most = tracemalloc.get_traced_memory()[1]
@@ -99,7 +98,7 @@ def test_statistics_are_the_moments_or_the_quantiles(monkeypatch):
     views[:, 2] = np.arange(40_000) < 40  # So rare that its quantiles coincide.
 
     def surveyed(quantiles):
-        survey = statistics.Survey((3,), quantiles)
+        survey = loader.DatasetStatistics((3,), quantiles)
         for part in np.split(np.sort(views.astype(np.float32), 0), 100):
             survey.add(part)
         return np.array(survey.result())
@@ -109,7 +108,7 @@ def test_statistics_are_the_moments_or_the_quantiles(monkeypatch):
     low, high = np.quantile(views[:, 0], [0.01, 0.99])
     expected = [[(low + high) / 2, 7, 0], [(high - low) / 2, *deviations[1:]]]
     np.testing.assert_allclose(surveyed(True), expected, rtol=1e-4)
-    monkeypatch.setattr(statistics, "MAX_SAMPLE_ROWS", 5000)
+    monkeypatch.setattr("stoix_like.data.loader.MAX_SAMPLE_ROWS", 5000)
     np.testing.assert_allclose(surveyed(True), expected, atol=0.3)
 
 
@@ -141,10 +140,10 @@ def test_a_bad_dataset_is_refused_and_nothing_is_downloaded(cause, monkeypatch):
     monkeypatch.setattr(minari, "download_dataset", pytest.fail)
     FAULTS[cause]()
     with pytest.raises(UsageError, match=cause):
-        loader(Lesson(1, 1, 1))
+        loader(SequenceSpec(1, 1, 1))
 
 
 def test_it_is_downloaded_if_asked_and_may_be_given_as_a_folder(monkeypatch):
     monkeypatch.setattr(minari, "download_dataset", lambda name: write([episode(0, 5)], name))
-    fetched = loader(Lesson(1, 1, 1), download=True)
-    assert loader(Lesson(1, 1, 1), name="minari/numbered-v0").checksum == fetched.checksum
+    fetched = loader(SequenceSpec(1, 1, 1), download=True)
+    assert loader(SequenceSpec(1, 1, 1), name="minari/numbered-v0").checksum == fetched.checksum

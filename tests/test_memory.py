@@ -7,10 +7,10 @@ import numpy as np
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from stoix_like.experiment.training import train
 
 from stoix_like import UsageError, load_policy
 from stoix_like.config.catalogue import find_system
-from stoix_like.experiment.training import train
 from tests import support
 from tests.support import FIXTURES, assert_same_bits, command, lines, saved_state, tool_command
 

@@ -9,13 +9,13 @@ import pytest
 import rlax
 from numpy.testing import assert_allclose
 
-from stoix_like.core.records import Observation
 from stoix_like.core.system import Mode
+from stoix_like.core.types import Observation
 from stoix_like.networks.distributions import Categorical
+from stoix_like.platform.placement import REPLICATED, SHARDED
 from stoix_like.rl.critics import Target
 from stoix_like.rl.duals import Duals
-from stoix_like.rl.learner import Optimiser, gradients
-from stoix_like.runtime.placement import SHARED, SPLIT
+from stoix_like.rl.optimiser import Optimiser, gradients
 from systems.mpo import Batch, Step
 from tests.support import (
     KEY,
@@ -184,7 +184,7 @@ def test_raw_gradients_are_equal_on_one_and_four_devices():
 
     plain = jax.jit(jax.grad(lambda params: loss_of(system, params, batch, target)[0]))(params)
     for devices in (1, 4):
-        got = on_devices(raw, devices, (SHARED, SPLIT, SPLIT))(params, batch, target)
+        got = on_devices(raw, devices, (REPLICATED, SHARDED, SHARDED))(params, batch, target)
         expected = (plain.ac_params, plain.dual_params)
         jax.tree.map(functools.partial(assert_allclose, rtol=1e-4, atol=1e-6), got, expected)
 

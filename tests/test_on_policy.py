@@ -9,12 +9,12 @@ import pytest
 import rlax
 from numpy.testing import assert_allclose
 
-from stoix_like.core.records import Observation, Rollout
+from stoix_like.core.types import Observation, Rollout
+from stoix_like.platform.placement import REPLICATED, SHARDED
 from stoix_like.rl import on_policy
 from stoix_like.rl.duals import trust_region
-from stoix_like.rl.learner import gradients
 from stoix_like.rl.on_policy import Batch
-from stoix_like.runtime.placement import SHARED, SPLIT
+from stoix_like.rl.optimiser import gradients
 from systems.vmpo import top_half
 from tests.support import KEY, Trainer, on_devices, random_params, simulator, small
 
@@ -101,7 +101,7 @@ def test_raw_gradients_are_equal_on_one_and_four_devices(name, continuous):
     def raw(params, batch):
         return gradients(functools.partial(system.loss, batch), params)[0]
 
-    assert_close(*(on_devices(raw, n, (SHARED, SPLIT))(params, batch) for n in (1, 4)))
+    assert_close(*(on_devices(raw, n, (REPLICATED, SHARDED))(params, batch) for n in (1, 4)))
 
 
 def test_advantages_bootstrap_at_a_time_limit_and_are_standardised_over_all_devices():
@@ -121,7 +121,7 @@ def test_advantages_bootstrap_at_a_time_limit_and_are_standardised_over_all_devi
     rollout = Rollout(obs, None, reward, count < 0, count == 2, next_obs, None)
 
     def batch_of(rollout):
-        return on_policy.with_advantages(system.config, system.network, params, rollout)[1]
+        return system._advantages(params, rollout)[1]
 
     first = on_devices(batch_of, 4, jax.P(None, "data"))(rollout)
     targets = np.float32([[31.87] * 4, [34.3] * 4, [37] * 4, [18, 28, 38, 48]])
@@ -132,7 +132,9 @@ def test_advantages_bootstrap_at_a_time_limit_and_are_standardised_over_all_devi
 
 @pytest.mark.parametrize("steps", [12, 10, 3])
 def test_every_pass_covers_every_step_in_an_order_of_its_own(steps):
-    passes = np.asarray(on_policy.shuffled(KEY, steps, epochs=5, minibatches=4)).reshape(5, -1)
+    passes = np.asarray(on_policy.minibatch_indices(KEY, steps, epochs=5, minibatches=4)).reshape(
+        5, -1
+    )
     assert all(set(order) == set(range(steps)) for order in passes)
     assert steps <= passes.shape[1] < steps + 4
     assert len(np.unique(passes, axis=0)) > 1

@@ -17,7 +17,7 @@ from PIL import Image, ImageSequence
 from stoix_like import UsageError, load_policy
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core.settings import parse
-from stoix_like.policies import opening
+from stoix_like.policies.readers import opening
 from stoix_like.policies.request import Request
 from stoix_like.storage import trees
 from tests.support import FIXTURES, command, copy_of, edit, saved_state, scores, tool_command

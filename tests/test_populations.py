@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stoix_like
-from stoix_like.runtime import cpu
+from stoix_like.platform import cpu
 from tests.support import (
     TINY,
     assert_same_bits,

@@ -13,18 +13,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from stoix_like.cli.overrides import parse_options
+from stoix_like.cli.arguments import parse_options
 from stoix_like.config.catalogue import SYSTEMS, find_system
 from stoix_like.core.settings import float_settings
-from stoix_like.experiment import cores, programs
-from stoix_like.experiment.plan import make_plan
-from stoix_like.runtime import cpu, program_store
-from stoix_like.runtime.program_store import ProgramStore
-from tests.support import TINY, finish, launch
+from stoix_like.experiment import programs, resolve
+from stoix_like.platform import cpu, program_cache
+from stoix_like.platform.program_cache import ProgramCache
+from tests.support import TINY, built, finish, launch
 
 
 def plan(*words, system="mpo"):
-    return make_plan(find_system(system), parse_options(words))
+    return built(find_system(system), parse_options(words))
 
 
 class Traced:
@@ -38,7 +37,7 @@ class Traced:
         return jax.jit(lambda x: {"y": jnp.sin(x) * self.factor}).lower(np.ones(3, np.float32))
 
     def run(self, sources="", folder="store"):
-        store = ProgramStore(Path(folder), jax.devices()[:1], "", sources)
+        store = ProgramCache(Path(folder), jax.devices()[:1], "", sources)
         result = store.start("sine", self).result()(np.ones(3, np.float32))
         assert_allclose(result["y"], np.sin(1) * self.factor, rtol=1e-5)
         return self.count
@@ -62,7 +61,7 @@ def test_programs_with_one_text_but_other_arguments_are_not_confused(traced):
     cases = [("a", {"a": 1.0, "b": 2.0}), ("b", {"a": 1.0, "b": 2.0}), ("b", {"b": 2.0})]
     for number, (used, floats) in enumerate(cases):
         program = jax.jit(lambda floats, used=used: traced.factor * floats[used])
-        store = ProgramStore(Path("store"), jax.devices()[:1], "", str(number))
+        store = ProgramCache(Path("store"), jax.devices()[:1], "", str(number))
         compiled = store.start("scale", functools.partial(program.lower, floats)).result()
         assert compiled(floats) == traced.factor * floats[used]
 
@@ -95,7 +94,7 @@ def test_a_damaged_or_unwritable_store_costs_only_a_trace(traced):
 def test_the_store_forgets_what_has_gone_unused_the_longest(traced, monkeypatch):
     traced.run()
     size = sum(file.stat().st_size for file in Path("store").iterdir())
-    monkeypatch.setattr(program_store, "MAX_BYTES", 2.5 * size)
+    monkeypatch.setattr(program_cache, "MAX_BYTES", 2.5 * size)
     Traced().run("unused")
     for file in Path("store").iterdir():
         os.utime(file, (0, 0))
@@ -165,5 +164,5 @@ def test_cores_go_to_members_and_to_wide_networks(monkeypatch, words, devices, t
     monkeypatch.setattr(cpu, "cores", lambda: [0, 1, 2, 3])
     monkeypatch.setattr(cpu, "make_devices", made.append)
     with mock.patch.dict(os.environ, clear=True):
-        cores.arrange(find_system("vmpo"), parse_options(words.split()))
+        resolve.resolve(find_system("vmpo"), parse_options(words.split()), owns_process=True)
         assert (made, os.environ.get("PJRT_NPROC")) == ([devices] if devices else [], threads)

@@ -13,11 +13,17 @@ import pytest
 import yaml
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stoix_like.cli import overrides
-from stoix_like.config import catalogue, resolve
+from stoix_like.cli import arguments
+from stoix_like.config import catalogue, layers
 from stoix_like.core.errors import UsageError
-from stoix_like.core.settings import as_typed, declared_type, dotted, nested, walk
-from stoix_like.networks.distributions import systematic
+from stoix_like.core.settings import (
+    declared_type,
+    flatten_keys,
+    format_value,
+    iter_settings,
+    nest_keys,
+)
+from stoix_like.networks.distributions import systematic_resample
 from stoix_like.rl import returns
 from stoix_like.rl.replay import Replay, ReplayConfig
 from tests.support import KEY, on_devices, tool_command
@@ -79,7 +85,9 @@ def test_replay_serves_all_that_it_keeps_in_order_and_nothing_else(seed):
 @pytest.mark.parametrize(("size", "count"), [(2, 7), (16, 16), (90, 5)])
 def test_resampling_is_ordered_unbiased_and_within_one_of_each_share(size, count):
     random, keys = np.random.default_rng(size), jax.random.split(KEY, 2000)
-    draw = jax.jit(jax.vmap(lambda key, weights: systematic(key, weights, count), (0, None)))
+    draw = jax.jit(
+        jax.vmap(lambda key, weights: systematic_resample(key, weights, count), (0, None))
+    )
     for spikiness in (0.05, 0.5, 50):
         weights = random.dirichlet(np.full(size, spikiness)).astype(np.float32)
         weights[weights < np.median(weights)] *= random.integers(2)
@@ -93,10 +101,10 @@ def test_resampling_is_ordered_unbiased_and_within_one_of_each_share(size, count
 
 def numbers_of(config):
     """The keys of the system's and the network's plain numbers, with their types and bounds."""
-    for key, _, declared in walk(config):
+    for key, _, declared in iter_settings(config):
         kind = declared_type(config, key)
         if key.startswith(("system.", "network.")) and kind in (int, float):
-            least, above, most = declared["bounds"].values()
+            least, above, most = declared.bounds.values()
             yield key, kind, above if least is None else least, most
 
 
@@ -105,14 +113,14 @@ def spelt(random, value):
         return random.choice([str(value), str(value).lower(), str(value).upper()])
     if isinstance(value, int):
         return random.choice([f"{value}", f"{value:_}", f"{value}.0", f"{value:.15e}"])
-    return as_typed(value)
+    return format_value(value)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_settings_are_what_was_typed_however_spelt_and_survive_saving(seed):
     random = Random(seed)
     system = catalogue.find_system(random.choice(list(catalogue.SYSTEMS)))
-    defaults = resolve.parse_run(system)
+    defaults = layers.parse_run(system)
     wanted = {"system.anneal": random.random() < 0.5, "total_steps": random.randrange(1, 10**9)}
     wanted["network.torso"] = tuple(random.sample(range(1, 99), random.randint(0, 3)))
     activations = typing.get_args(declared_type(defaults, "network.activation"))
@@ -125,27 +133,27 @@ def test_settings_are_what_was_typed_however_spelt_and_survive_saving(seed):
     words.append(f"env=gymnax/{random.choice(['cartpole', 'Pendulum-v1', 'breakout', 'catch'])}")
     random.shuffle(words)
 
-    config = resolve.resolve(system, overrides.parse_options(words))
-    found = {key: value for key, value, _ in walk(config) if key in wanted}
+    config = layers.resolve_settings(system, arguments.parse_options(words))
+    found = {key: value for key, value, _ in iter_settings(config) if key in wanted}
     assert {k: (x, type(x)) for k, x in found.items()} == {
         k: (x, type(x)) for k, x in wanted.items()
     }
     saved = yaml.safe_load(yaml.safe_dump(json.loads(json.dumps(config.as_saved()))))
-    assert resolve.resolve(system, {}, saved) == config
-    assert nested(dict(dotted(plain := dataclasses.asdict(config)))) == plain
+    assert layers.resolve_settings(system, {}, saved) == config
+    assert nest_keys(dict(flatten_keys(plain := dataclasses.asdict(config)))) == plain
 
 
 @pytest.mark.parametrize("name", catalogue.SYSTEMS)
 def test_a_number_out_of_range_is_refused_by_name(name):
     system, random = catalogue.find_system(name), Random(name)
-    for key, kind, low, high in numbers_of(resolve.parse_run(system)):
+    for key, kind, low, high in numbers_of(layers.parse_run(system)):
         beyond = [
             low - random.randint(1, 99),
             *[high + random.randint(1, 99) for _ in [high] if high],
         ]
         for value in [*beyond, "nan", "-inf", "two", *[low + 0.5] * (kind is int)]:
             with pytest.raises(UsageError, match=key):
-                resolve.parse_run(system, nested({key: value}))
+                layers.parse_run(system, nest_keys({key: value}))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -11,13 +11,13 @@ from PIL import Image
 
 from stoix_like.config import presets
 from stoix_like.config.catalogue import find_system
-from stoix_like.experiment.plan import make_plan
 from tests.support import (
     AS_A_USER,
     KEY,
     ROOT,
     TINY,
     assert_same_bits,
+    built,
     command,
     finish,
     info,
@@ -33,8 +33,8 @@ slow = pytest.mark.slow
 
 
 def task_ids():
-    from stoix_like.envs.brax import brax_envs
-    from stoix_like.envs.gymnax import gymnax
+    from stoix_like.envs.suites.brax import brax_envs
+    from stoix_like.envs.suites.gymnax import gymnax
 
     # MNISTBandit downloads its images.
     ids = [f"gymnax/{name}" for name in gymnax.registered_envs if "MNIST" not in name]
@@ -155,7 +155,7 @@ def test_a_search_can_be_built_for_every_task(suite):
     tasks = [task for task in task_ids() if task.startswith(suite)]
     assert len(tasks) >= 12
     for task in tasks:
-        plan = make_plan(find_system("spo"), {"env": task.upper()}, jax.devices()[:1])
+        plan = built(find_system("spo"), {"env": task.upper()}, jax.devices()[:1])
         after, _ = plan.runtime.lower_advance().out_info
         assert jax.tree.structure(after) == jax.tree.structure(plan.runtime.abstract_state)
         assert plan.config.env.name == task

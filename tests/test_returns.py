@@ -31,7 +31,7 @@ def test_n_step(n):
 
 def test_retrace():
     trace, q = np.minimum(1, np.float32([1, 0.5, 2, 2, 1])), np.float32([0, 3, 1, 7, 2])
-    target = returns.traced_returns(REWARD, TERMINATED, TRUNCATED, 0.5, NEXT_VALUE, trace, q)
+    target = returns.off_policy_returns(REWARD, TERMINATED, TRUNCATED, 0.5, NEXT_VALUE, trace, q)
     assert_allclose(target, [3, 7, 4.5, 4, 9])
 
 
@@ -58,4 +58,4 @@ def test_random_windows_agree_with_rlax(seed):
     expected = rlax.general_off_policy_returns_from_q_and_v(
         q[1:], next_value, reward, discount, trace[1:] * uncut[:-1]
     )
-    assert_allclose(returns.traced_returns(*steps, trace, q), expected, atol=1e-5)
+    assert_allclose(returns.off_policy_returns(*steps, trace, q), expected, atol=1e-5)

@@ -14,12 +14,12 @@ import orbax.checkpoint as ocp
 import pytest
 import yaml
 from etils import epath
+from stoix_like.experiment.training import train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stoix_like.experiment.training import train
-from stoix_like.runtime.anakin import Anakin
-from stoix_like.runtime.evaluator import Scores
-from stoix_like.runtime.simulated_evaluator import SimulatedEvaluator
+from stoix_like.runtime.anakin.evaluator import AnakinEvaluator
+from stoix_like.runtime.anakin.learner import Anakin
+from stoix_like.runtime.evaluator import EpisodeScores
 from stoix_like.storage import checkpoints
 from stoix_like.storage.run_directory import RunDirectory
 from systems.mpo import MPO
@@ -186,7 +186,9 @@ def test_the_last_and_the_best_checkpoints_are_kept(monkeypatch, capsys):
     with monkeypatch.context() as patch:
         one = np.ones(1, int)
         patch.setattr(
-            SimulatedEvaluator, "run", lambda *_: Scores(next(planned) * one, one, 0 * one, -one)
+            AnakinEvaluator,
+            "run",
+            lambda *_: EpisodeScores(next(planned) * one, one, 0 * one, -one),
         )
         keep = ["checkpoint.keep_last=1", "checkpoint.keep_best=2"]
         assert mpo_command(*TINY, *keep, "eval.every_steps=64", "run_dir=run") == 0

@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stoix_like.core.system import Mode
-from stoix_like.runtime import choice, rows
-from stoix_like.runtime.choice import DEFAULT_MAX_STEPS
+from stoix_like.runtime import factory, metrics
+from stoix_like.runtime.factory import DEFAULT_MAX_STEPS
 from tests.support import KEY, Trainer, assert_same_bits, mesh, simulator, small_mpo
 
 
@@ -25,7 +25,9 @@ def evaluate(task, episodes, devices=1, seed=0, max_steps=None):
     params = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype), jax.eval_shape(system.init, KEY).params
     )
-    evaluator = choice.evaluator(system, sim, mesh(devices), episodes, Mode(), max_steps, None)
+    evaluator = factory.make_evaluator(
+        system, sim, mesh(devices), episodes, Mode(), max_steps, None
+    )
     return evaluator.run(evaluator.lower(params).compile(), params, seed)
 
 
@@ -60,9 +62,11 @@ def test_the_state_is_donated_and_replay_is_never_copied():
 
 
 def test_a_row_gives_the_mean_or_else_the_first_bad_gradient_step():
-    fine = rows.of_learning({"b": np.float32([1, 3]), "a": 5.0})
+    fine = metrics.of_learning({"b": np.float32([1, 3]), "a": 5.0})
     assert (fine.names, fine.values.tolist()) == (("b", "a"), [2, 5])
-    bad = rows.of_learning({"b": np.float32([1, 2, np.nan]), "a": np.float32([1, np.inf, np.nan])})
+    bad = metrics.of_learning(
+        {"b": np.float32([1, 2, np.nan]), "a": np.float32([1, np.inf, np.nan])}
+    )
     assert bad.values.tolist() == [2, np.inf]
 
 

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from stoix_like.envs.probe import Detour, Probe
+from stoix_like.envs.suites.probe import Detour, Probe
 
 from stoix_like.core.settings import parse
-from stoix_like.core.simulator import Simulator, World
+from stoix_like.core.simulator import Simulator
 from stoix_like.networks.distributions import Categorical, SquashedGaussian
-from stoix_like.rl.search import Search, SearchConfig, effective_size
+from stoix_like.search.base import Root, simulator_recurrent_fn
+from stoix_like.search.smc import SearchConfig, effective_sample_size, smc_policy
 from tests.support import KEY, Trainer, simulator, small
 
 EVERY_STEP = {"resample_period": 1}
@@ -20,7 +21,7 @@ ALWAYS_BY_ESS = {"resampling": "ess", "ess_threshold": 1.0}
 def search(sim, values, logits=None, temperature=1.0, noise=0.0, key=KEY, **settings):
     """From the task's start. `values` and `logits` are tables by state."""
 
-    def guide(obs):
+    def prediction_fn(obs):
         state = obs.agent_view[..., 0].astype(int)
         preference = (
             jnp.zeros(obs.action_mask.shape) if logits is None else jnp.array(logits)[state]
@@ -31,9 +32,10 @@ def search(sim, values, logits=None, temperature=1.0, noise=0.0, key=KEY, **sett
     @jax.jit
     def run(key):
         state, first = sim.reset(key)
-        policy, value = guide(first.observation)
-        method = Search(parse(SearchConfig, settings), guide, temperature)
-        return method(World(sim, state), policy.with_noise(key, noise, 0.3), value, key)
+        policy, value = prediction_fn(first.observation)
+        root = Root(policy.with_noise(key, noise, 0.3), value, state)
+        model, config = simulator_recurrent_fn(sim, prediction_fn), parse(SearchConfig, settings)
+        return smc_policy(root, model, key, config=config, temperature=temperature)
 
     return jax.tree.map(np.asarray, run(key))
 
@@ -121,12 +123,12 @@ def test_no_illegal_action_is_searched_at_any_depth_even_with_pure_noise():
         assert 0 not in found.actions
         assert found.advantages.min() >= 0
         assert found.weights.sum() == pytest.approx(1)
-        assert 1 < effective_size(found.weights) < 256
+        assert 1 < effective_sample_size(found.weights) < 256
 
 
 def test_the_effective_sample_size():
     weights = jnp.array([[1, 0, 0, 0], [0.5, 0, 0.5, 0], [0.25] * 4])
-    assert_allclose(effective_size(weights), [1, 2, 4])
+    assert_allclose(effective_sample_size(weights), [1, 2, 4])
 
 
 def test_root_noise_mixes_probabilities_and_follows_its_concentration():
@@ -162,21 +164,23 @@ def test_the_simulator_is_given_squashed_actions():
     sim = simulator("gymnax/pendulum")
     state, _ = sim.reset(KEY)
     policy = SquashedGaussian(jnp.ones((8, 1)), jnp.ones((8, 1)))
-    method = Search(SearchConfig(num_particles=8, search_depth=1), lambda _: (policy, 0.0), 1.0)
-    found = method(World(sim, state), jax.tree.map(lambda x: x[0], policy), 0.0, KEY)
+    root = Root(jax.tree.map(lambda x: x[0], policy), 0.0, state)
+    model = simulator_recurrent_fn(sim, lambda _: (policy, 0.0))
+    config = SearchConfig(num_particles=8, search_depth=1)
+    found = smc_policy(root, model, KEY, config=config, temperature=1.0)
     rewards = jax.vmap(lambda u: sim.step(state, jnp.tanh(u), KEY)[1].reward)(found.actions)
     assert_allclose(found.advantages, rewards, rtol=1e-6)
 
 
 def test_a_lone_pair_of_samples_can_teach_the_scale():
     policy = SquashedGaussian(jnp.zeros(1000), jnp.ones(1000))
-    pairs = policy.spread(KEY, 2)
+    pairs = policy.stratified_sample(KEY, 2)
     assert_allclose([pairs.sum(), pairs.var(), np.abs(pairs).std()], [0, 1, 0.6], atol=0.1)
 
 
 def test_the_greedy_action_has_the_most_weight_in_all():
     weights = jnp.array([0.4, 0.3, 0.3])
     discrete = Categorical.from_logits(jnp.zeros(3), jnp.ones(3, bool))
-    assert discrete.favourite(jnp.array([0, 2, 2]), weights) == 2
+    assert discrete.weighted_mode(jnp.array([0, 2, 2]), weights) == 2
     continuous = SquashedGaussian(jnp.zeros(1), jnp.ones(1))
-    assert_array_equal(continuous.favourite(jnp.array([[5.0], [6], [7]]), weights), [5])
+    assert_array_equal(continuous.weighted_mode(jnp.array([[5.0], [6], [7]]), weights), [5])

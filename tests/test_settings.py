@@ -7,8 +7,8 @@ import jax
 import pytest
 import yaml
 
-from stoix_like.config import catalogue, resolve
-from stoix_like.experiment.configuring import configure
+from stoix_like.config import catalogue, layers
+from stoix_like.experiment.resolve import resolve as resolve_run
 from systems.mpo import MPO
 from tests.support import ROOT, mpo_command, tool_command
 
@@ -143,11 +143,11 @@ def test_every_preset_is_valid():
         for entry in yaml.safe_load(file.read_text()):
             assert set(entry) <= {"envs", "settings", "cpu", "accelerator", "memory", "offline"}
             for preset in ("cpu", "accelerator", "memory", "offline"):
-                assert resolve.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
+                assert layers.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
 
 
 def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
-    chosen = configure(MPO, {"env": "gymnax/cartpole"}, jax.devices()[:3])
+    chosen = resolve_run(MPO, {"env": "gymnax/cartpole"}, jax.devices()[:3])
     assert (chosen.config.num_envs, chosen.config.system.batch_size) == (18, 129)
     assert (
         "num_envs=16 does not divide over 3 devices, so it is rounded up to 18." in chosen.notices
@@ -155,7 +155,7 @@ def test_a_presets_size_is_rounded_up_to_the_devices_with_a_notice():
 
 
 def test_a_presets_buffer_grows_to_hold_the_environments():
-    chosen = configure(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
+    chosen = resolve_run(MPO, {"env": "gymnax/cartpole", "num_envs": 20_000})
     assert chosen.config.system.buffer_size == 160_000
     assert "too small for num_envs=20000" in chosen.notices[0]
 

@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from stoix_like.core import sampling
-from stoix_like.networks.dense import dense_product
-from stoix_like.runtime import anakin, cpu, episodes
+from stoix_like.networks.cpu_kernels import dense_product
+from stoix_like.platform import patches
+from stoix_like.runtime.anakin import episodes, learner
 from tests.support import KEY, Trainer, simulator, small
 
 
@@ -29,10 +30,10 @@ def test_a_dense_layers_gradient_is_jaxs_own(shape):
 
 def test_unrolled_random_numbers_are_threefrys():
     """The expected words are Random123's known answers."""
-    cpu.unroll_random_numbers()
     pi, ones = (0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3), (0xFFFFFFFF,) * 4
     words = np.array([(0, 0, 0, 0), ones, pi], np.uint32).T
-    program = jax.jit(lambda words: threefry2x32_p.bind(*words)).lower(words)
+    with patches.for_a_run():
+        program = jax.jit(lambda words: threefry2x32_p.bind(*words)).lower(words)
     expected = [(0x6B200159, 0x99BA4EFE), (0x1CB996FC, 0xBB002BE7), (0xC4923A9C, 0x483DF7A0)]
     assert_array_equal(np.transpose(program.compile()(words)), expected)
     assert "while" not in program.as_text()
@@ -69,7 +70,7 @@ def test_gamma_draws_follow_the_gamma_distribution():
 
 
 def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
-    task, count = simulator("gymnax/cartpole"), episodes.MANY + 3
+    task, count = simulator("gymnax/cartpole"), episodes.QUEUE_THRESHOLD + 3
 
     def play():
         def step(state, _):
@@ -78,11 +79,11 @@ def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
         return jax.lax.scan(step, episodes.start(task, KEY, count)[0], length=25)
 
     queued = jax.jit(lambda: play())()
-    monkeypatch.setattr(episodes, "MANY", count + 1)
+    monkeypatch.setattr(episodes, "QUEUE_THRESHOLD", count + 1)
     at_once = jax.jit(lambda: play())()
     ends = queued[1].last.sum(1)
     assert ends.min() == 0
-    assert ends.max() > 2 * count // episodes.SERVINGS
+    assert ends.max() > 2 * count // episodes.RESET_FRACTION
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), queued, at_once)
 
 
@@ -95,5 +96,5 @@ def test_searching_a_few_at_a_time_gives_what_searching_at_once_does(monkeypatch
         return jax.jit(lambda: runtime._step(system, params, start, jax.random.split(KEY, 5)))()
 
     at_once = step()
-    monkeypatch.setattr(anakin, "SEARCHES_AT_ONCE", 2)
+    monkeypatch.setattr(learner, "SEARCHES_AT_ONCE", 2)
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), step(), at_once)

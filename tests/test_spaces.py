@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import stoix_like
 from stoix_like.core import spaces
-from stoix_like.core.encoding import in_own_units, pick
-from stoix_like.networks.convolution import same_convolution
+from stoix_like.core.encoding import decode_action, pick
+from stoix_like.networks.cpu_kernels import same_convolution
 from tests.support import mpo_command, saved_state, tool_command
 from tests.tasks import Match
 
@@ -76,7 +76,7 @@ def test_the_convolutions_gradient_is_jaxs_own(size, stride):
 
 def test_whole_number_actions_share_the_range_equally():
     box = spaces.Box(np.array([-1]), np.array([2]))
-    played = in_own_units(box, np.linspace(-1, 1, 400)[:, None], np)
+    played = decode_action(box, np.linspace(-1, 1, 400)[:, None], np)
     assert np.unique(played, return_counts=True)[1].tolist() == [100] * 4
 
 

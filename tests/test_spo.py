@@ -7,11 +7,10 @@ import pytest
 import rlax
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stoix_like.core.records import Observation
-from stoix_like.experiment.plan import make_plan
+from stoix_like.core.types import Observation
 from systems.spo import SPO, Batch, Step
 from tests import support
-from tests.support import command, is_zero, lines, scores, simulator, small, tool_command
+from tests.support import built, command, is_zero, lines, scores, simulator, small, tool_command
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +57,7 @@ def test_each_field_of_that_checkpoint_holds_what_its_name_says(cartpole):
 
 @pytest.mark.parametrize("task", ["gymnax/acrobot", "probe/detour"])
 def test_other_tasks_store_successors_and_normalise(task):
-    state = make_plan(SPO, {"env": task}).runtime.abstract_state
+    state = built(SPO, {"env": task}).runtime.abstract_state
     stats = (state.params.observation_stats, state.params.value_stats)
     assert None not in (*stats, state.buffer_state.experience.next_obs)
 

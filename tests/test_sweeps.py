@@ -10,7 +10,7 @@ import pytest
 
 from stoix_like.core.errors import RunError
 from stoix_like.report import figures
-from stoix_like.sweep import coordinator, duties, worker
+from stoix_like.sweep import coordinator, handlers, worker
 from stoix_like.sweep.engines.base import Engine
 from tests.support import FIXTURES, copy_of, edit, lines, scores, tool_command
 
@@ -132,8 +132,8 @@ def test_a_failure_stops_only_its_dependants_and_is_tried_again(sweep, monkeypat
             raise RunError("the <simulator> broke.")
         return working(job, *arguments)
 
-    working = duties.perform
-    monkeypatch.setattr(duties, "perform", perform)
+    working = handlers.perform
+    monkeypatch.setattr(handlers, "perform", perform)
     for _ in range(2):
         status, result, started = sweep("envs=[gymnax/cartpole,gymnax/acrobot]")
         assert (status, started[0], result["counts"]["skipped"]) == (1, "train", 2)

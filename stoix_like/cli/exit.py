@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.runtime.interrupts import Interrupted, Interrupts, background_work_remains
+from stoix_like.platform.signals import Interrupted, Interrupts, background_work_remains
 
 FAILED, MISUSED, SIGNALLED = 1, 2, 128
 
@@ -34,7 +34,7 @@ def status_of(command: Callable[[], object]) -> int:
 
 def run_and_exit(command: Callable[[], object]) -> NoReturn:
     status = status_of(command)
-    cluster = sys.modules.get("stoix_like.runtime.cluster")  # Unless loaded, none was joined.
+    cluster = sys.modules.get("stoix_like.platform.cluster")  # Unless loaded, none was joined.
     stranded = status and cluster and cluster.leave(patiently=status != FAILED)
     # Python can crash if it shuts down around a running compiler.
     if stranded or background_work_remains():

@@ -50,7 +50,7 @@ def run(words: Sequence[str]) -> None:
 
 
 def _run_verb(name: str, words: Sequence[str]) -> None:
-    from stoix_like.cli import help, overrides
+    from stoix_like.cli import arguments
 
     verb = importlib.import_module(f"stoix_like.cli.verbs.{name}")
     as_json = setting(False, "Print one JSON object, and nothing else, on standard output.")
@@ -58,7 +58,9 @@ def _run_verb(name: str, words: Sequence[str]) -> None:
         "Keys", [("json", bool, as_json)], bases=(verb.Options,), frozen=True
     )
     if "--help" in words or "-h" in words:
-        print(f"Usage: stoix-like {name} {verb.PATHS} [KEY=VALUE ...]\n\n{help.listing(keys())}")
+        print(
+            f"Usage: stoix-like {name} {verb.PATHS} [KEY=VALUE ...]\n\n{arguments.listing(keys())}"
+        )
         return
     paths = [
         word
@@ -68,10 +70,10 @@ def _run_verb(name: str, words: Sequence[str]) -> None:
     if not paths or (paths[1:] and not verb.PATHS.endswith("...")):
         wanted = verb.PATHS if verb.PATHS.endswith("...") else f"one {verb.PATHS}"
         raise UsageError(f"{name} takes {wanted}, then KEY=VALUE. See stoix-like {name} --help.")
-    typed = overrides.parse_options([word for word in words if word not in paths])
-    options: Any = parse(keys, typed)
+    overrides = arguments.parse_options([word for word in words if word not in paths], keys())
+    options: Any = parse(keys, overrides)
     with _stdout_to_stderr():
-        result = verb.run(paths, {key: value for key, value in typed.items() if key != "json"})
+        result = verb.run(paths, {key: value for key, value in overrides.items() if key != "json"})
     for note in result["notes"]:
         print(f"note: {note}", file=sys.stderr)
     if options.json:

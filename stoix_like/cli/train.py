@@ -15,14 +15,16 @@ from typing import Any, NoReturn
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 
-from stoix_like.cli import composing, overrides
+from stoix_like.cli import arguments
+from stoix_like.cli.arguments import listing
 from stoix_like.cli.exit import run_and_exit
-from stoix_like.cli.help import listing
-from stoix_like.config import catalogue, presets, resolve
+from stoix_like.config import catalogue, layers, presets
+from stoix_like.config.schema import RunConfig
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.system import System
-from stoix_like.experiment import cores, plan
-from stoix_like.experiment.configuring import configure
+from stoix_like.experiment.build import build
+from stoix_like.experiment.resolve import resolve
+from stoix_like.experiment.run import train
 from stoix_like.storage.run_directory import RunDirectory
 
 MAX_JOBS = 1000
@@ -45,73 +47,74 @@ def main(system: type[System]) -> NoReturn:
 
 
 def run(system: type[System], words: Sequence[str]) -> None:
-    flags, settings = composing.split(words)
-    asked = [overrides.for_hydra(word, flags.config_dir, flags.multirun) for word in settings]
+    flags, settings = arguments.split(words)
+    schema = RunConfig(system=system.Config())
+    asked = [
+        arguments.for_hydra(word, schema, flags.config_dir, flags.multirun) for word in settings
+    ]
     command = [*_program(), *words]
-    with composing.errors_as_usage():
+    with arguments.errors_as_usage():
         if flags.help or flags.cfg:
             _show(system, flags, asked)
         elif flags.multirun:
             _multirun(system, flags, asked, command)
         else:
-            composing.hand_over(
-                lambda typed: _train(system, typed, command, alone=True), flags.for_hydra, asked
+            arguments.hand_over(
+                lambda overrides: _train(system, overrides, command, owns_process=True),
+                flags.for_hydra,
+                asked,
             )
 
 
 def _train(
-    system: type[System], typed: dict[str, Any], command: list[str], alone: bool = False
+    system: type[System], overrides: dict[str, Any], command: list[str], owns_process: bool = False
 ) -> None:
-    if typed.get("compile_for"):
-        from stoix_like.experiment import slices
+    if overrides.get("compile_for"):
+        from stoix_like.experiment import ahead_of_time
 
-        slices.compile_for(system, typed)
-        return
-    if alone:
-        cores.arrange(system, typed)
-    configure(system, typed)  # A mistake is told before the slow imports that follow.
-    from stoix_like.experiment.training import train
-
-    train(system, typed, command)
+        ahead_of_time.compile_for(system, overrides)
+    else:
+        train(system, overrides, command, owns_process=owns_process)
 
 
 def _multirun(
     system: type[System], flags: argparse.Namespace, asked: list[str], command: list[str]
 ) -> None:
     """Job N lives in `run_dir/N`, unless `run_dir` itself differs from job to job."""
-    choices = [overrides.alternatives(override) for override in asked]
+    choices = [arguments.alternatives(override) for override in asked]
     if (count := math.prod(map(len, choices))) > MAX_JOBS:
         raise UsageError(f"--multirun takes at most {MAX_JOBS:,} jobs, not {count:,}.")
-    jobs = [composing.compose(flags, job) for job in itertools.product(*choices)]
+    jobs = [arguments.compose(flags, job) for job in itertools.product(*choices)]
     for job in jobs:
-        plan.make_plan(system, {**job, "run_dir": None})
+        build(
+            resolve(system, {**job, "run_dir": None})
+        )  # A dry run, so that no job starts in vain.
     folders = {job.get("run_dir") for job in jobs}
     shared = len(folders) == 1
     parent = RunDirectory.at(str(*folders)) if shared and None not in folders else None
-    parent = parent or RunDirectory.fresh(f"{resolve.name_of(system)}-multirun")
+    parent = parent or RunDirectory.fresh(f"{layers.name_of(system)}-multirun")
     failures = []
 
-    def task(typed: dict[str, Any]) -> None:
-        folder = parent.path / str(HydraConfig.get().job.num) if shared else typed["run_dir"]
+    def task(overrides: dict[str, Any]) -> None:
+        folder = parent.path / str(HydraConfig.get().job.num) if shared else overrides["run_dir"]
         try:
-            _train(system, {**typed, "run_dir": str(folder)}, command)
+            _train(system, {**overrides, "run_dir": str(folder)}, command)
         except RunError as error:  # The other jobs still deserve their turn.
             failures.append(f"{folder}: {error}")
 
     with parent.claimed(), tempfile.TemporaryDirectory() as scratch:  # For Hydra's own record.
-        where = f"hydra.sweep.dir={overrides.quoted(scratch)}"
-        composing.hand_over(task, [*flags.for_hydra, "--multirun"], [where, *asked])
+        where = f"hydra.sweep.dir={arguments.quoted(scratch)}"
+        arguments.hand_over(task, [*flags.for_hydra, "--multirun"], [where, *asked])
     if failures:
         raise RunError("\n".join([f"{len(failures)} of {len(jobs)} jobs failed.", *failures]))
 
 
 def _show(system: type[System], flags: argparse.Namespace, asked: list[str]) -> None:
-    typed = composing.compose(flags, asked)
-    if "env" in typed or "run_dir" in typed:
-        resolved = plan.make_plan if typed.get("init_from") else configure
-        config, origin = resolved(system, typed).config, "as they would be"
+    overrides = arguments.compose(flags, asked)
+    if "env" in overrides or "run_dir" in overrides:
+        config, origin = resolve(system, overrides).config, "as they would be"
     else:
-        config, origin = resolve.parse_run(system, typed), "before a task's presets apply"
+        config, origin = layers.parse_run(system, overrides), "before a task's presets apply"
     if flags.help:
         suites, networks = ", ".join(catalogue.SUITES), ", ".join(presets.network_names())
         texts = {"command": " ".join(_program()), "origin": origin, "settings": listing(config)}
@@ -119,7 +122,7 @@ def _show(system: type[System], flags: argparse.Namespace, asked: list[str]) -> 
     else:
         ConfigStore.instance().store(_RESOLVED, dataclasses.asdict(config))
         own = [override for override in asked if override.lstrip("+~").startswith("hydra")]
-        composing.hand_over(
+        arguments.hand_over(
             print, [*flags.for_hydra, "--cfg", flags.cfg, "--config-name", _RESOLVED], own
         )
 

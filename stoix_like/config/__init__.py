@@ -1,1 +1,1 @@
-"""From what a user names and types to the settings of a run, its system and its task."""
+"""A run's settings: their schema, their presets, and the systems and tasks that they name."""

@@ -8,21 +8,22 @@ import numpy as np
 
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core import user_code
-from stoix_like.core.encoding import blank_action
+from stoix_like.core.encoding import dummy_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
 from stoix_like.core.simulator import Simulator
+from stoix_like.core.suite import Suite
 from stoix_like.core.system import System
+from stoix_like.envs import registry
 
 Task: TypeAlias = Simulator | HostTask
 
 SYSTEMS = {"mpo": "MPO", "vmpo": "VMPO", "spo": "SPO", "ppo": "PPO"}  # Module in `systems`: class.
-SUITES = ("gymnax", "brax", "gymnasium", "playground", "python", "probe")  # Modules in `envs`.
-JAX_SUITES = ("gymnax", "brax", "playground", "probe")
+SUITES: dict[str, Suite] = registry.SUITES
 
 
 def find_system(name: str) -> type[System]:
-    """One of ours, or a user's as MODULE:CLASS."""
+    """The class of one of our systems, or of a user's that is named as MODULE:CLASS."""
     if ":" in name:
         found = user_code.find(name)
         if not (isinstance(found, type) and issubclass(found, System)):
@@ -34,12 +35,13 @@ def find_system(name: str) -> type[System]:
 
 
 def system_name(system: type[System]) -> str:
-    """The inverse of `find_system`."""
+    """The name under which `find_system` finds this class."""
     ours = {f"systems.{name}:{attribute}": name for name, attribute in SYSTEMS.items()}
     return ours.get(name := user_code.name_of(system), name)
 
 
-def check_suite(env: str) -> None:
+def suite_of(env: str) -> Suite:
+    """The suite of a task that is named as SUITE/NAME."""
     suite, _, name = env.partition("/")
     if not name:
         example = f"gymnax/{env}" if env and suite.lower() not in SUITES else "gymnax/cartpole"
@@ -48,18 +50,19 @@ def check_suite(env: str) -> None:
         )
     if suite.lower() not in SUITES:
         raise unknown("suite", suite, SUITES)
+    return SUITES[suite.lower()]
 
 
 def code_of(env: str) -> str:
-    """The part of a task's id that, if it has a colon, names a module to import."""
+    """The NAME in SUITE/NAME. If it has a colon, it names a module to import."""
     return env.partition("/")[2]
 
 
 def make_task(config: EnvConfig) -> Task:
-    check_suite(config.name)
-    suite, _, name = config.name.partition("/")
+    """Makes the task, and turns whatever its suite raises into a `UsageError`."""
+    suite, name = suite_of(config.name), code_of(config.name)
     try:
-        made = importlib.import_module(f"stoix_like.envs.{suite.lower()}").make(name, config.kwargs)
+        made = suite.adapter.make(name, config.kwargs)
         task = made if isinstance(made, HostTask) else Simulator(made, config.precision)
         if isinstance(task, Simulator) and (config.kwargs or ":" in name):
             _trace_a_step(task)  # Some mistakes show only there.
@@ -74,11 +77,12 @@ def make_task(config: EnvConfig) -> Task:
 
 
 def minari_adapter(asked: str) -> Any:
+    """The module that reads and writes datasets. `asked` is what needs it, for the error."""
     for module in ("minari", "h5py"):
         require_extra("minari", module, asked)
     return importlib.import_module("stoix_like.envs.minari")
 
 
 def _trace_a_step(simulator: Simulator) -> None:
-    action, key = blank_action(simulator.spec), np.zeros(2, np.uint32)
+    action, key = dummy_action(simulator.spec), np.zeros(2, np.uint32)
     jax.eval_shape(simulator.step, jax.eval_shape(simulator.reset, key)[0], action, key)

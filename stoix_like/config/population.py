@@ -13,11 +13,14 @@ from stoix_like.core.system import SystemConfig
 
 
 class Member(NamedTuple):
+    """One agent of a population."""
+
     seed: int
     floats: Mapping[str, float]  # Its point of the grid, by the names of the system's settings.
 
     @property
     def settings(self) -> dict[str, float]:
+        """Its point of the grid, by dotted key."""
         return {f"system.{name}": value for name, value in self.floats.items()}
 
     def __str__(self) -> str:
@@ -25,24 +28,25 @@ class Member(NamedTuple):
 
 
 def seeds_of(config: RunConfig) -> list[int]:
+    """The run's seeds, however they were given."""
     return list(config.seeds or range(config.seed, config.seed + config.num_seeds))
 
 
 def members_of(config: RunConfig) -> list[Member]:
-    """In the order of `member=`: the seed changes fastest."""
+    """The run's members, in the order of `member=`: the seed changes fastest."""
     grid = config.grid.get("system", {})
     points = [dict(zip(grid, point, strict=True)) for point in itertools.product(*grid.values())]
     return [Member(seed, point) for point in points for seed in seeds_of(config)]
 
 
 def members_in(saved: Mapping[str, Any]) -> list[Member]:
-    """Those of a config.yaml, without importing its system."""
+    """The members that a config.yaml describes, without importing its system."""
     keys = {key: saved[key] for key in ("seed", "num_seeds", "seeds", "grid") if key in saved}
     return members_of(parse(RunConfig, {**keys, "system": SystemConfig()}))
 
 
 def alone(config: RunConfig, member: Member) -> RunConfig:
-    """The settings of a run of that member only."""
+    """The settings of a run that would train only this member."""
     system = dataclasses.replace(config.system, **member.floats)
     return dataclasses.replace(
         config, seed=member.seed, num_seeds=1, seeds=(), grid={}, system=system
@@ -50,7 +54,7 @@ def alone(config: RunConfig, member: Member) -> RunConfig:
 
 
 def checked(config: RunConfig) -> RunConfig:
-    """With its grid as sorted keys and lists of floats."""
+    """Checks the seeds and the grid, and returns the grid with sorted keys and lists of floats."""
     if config.seeds and (config.seed or config.num_seeds > 1):
         raise UsageError("seeds=[...] cannot go with seed or num_seeds. Give one or the other.")
     if config.seed + config.num_seeds - 1 > MAX_SEED:

@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 
 from stoix_like.core.errors import unknown
-from stoix_like.core.names import short_name
+from stoix_like.core.suite import short_name
 
 Layer = Mapping[str, Any]
 
 
 def tuned_layers(system: str, env: str, *sections: str) -> Iterator[Layer]:
-    """The presets that apply, from the most general. A later one overrides an earlier one."""
+    """Yields the presets for a system and a task, with these sections, most general first."""
     suite, _, name = env.partition("/")
     task = f"{suite.lower()}/{short_name(name)}"
     for entry in (*_entries("every_system"), *_entries(system)):
@@ -31,6 +31,7 @@ def _entries(owner: str) -> list[dict[str, Any]]:
 
 
 def network_layer(name: str) -> Layer:
+    """The settings that `network=NAME` stands for."""
     files = _files("network")
     if name.lower() not in files:
         raise unknown("network", name, files)
@@ -38,10 +39,12 @@ def network_layer(name: str) -> Layer:
 
 
 def network_names() -> list[str]:
+    """The names that `network=` takes."""
     return sorted(_files("network"))
 
 
 def shipped_sweeps() -> dict[str, Any]:
+    """By name, the sweep files that come with the package."""
     return _files("sweeps")
 
 

@@ -1,14 +1,12 @@
 """The settings of a run, apart from those of its system and its network."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from stoix_like.core.errors import UsageError
-from stoix_like.core.settings import group, setting
+from stoix_like.core.settings import free_keys, nest_keys, section, setting, settings_with
 from stoix_like.core.system import NetworkConfig, SystemConfig
-from stoix_like.runtime.actors_config import ActorsConfig
-from stoix_like.runtime.cluster import ClusterConfig
+from stoix_like.platform.cluster import ClusterConfig
 
 MAX_STEPS = 10**15
 MAX_SEED = 2**32 - 1
@@ -20,22 +18,38 @@ Precision = Literal["highest", "high", "default"]
 
 @dataclass(frozen=True)
 class EnvConfig:
-    name: str = setting("", "The task, typed as `env=SUITE/NAME`.")
-    kwargs: dict[str, Any] = group("For the suite's constructor: `env.kwargs.X=`.")
+    """The `env.*` settings: which task, and how it is made."""
+
+    name: str = setting("", "The task, typed as `env=SUITE/NAME`.", sweep_key="envs")
+    kwargs: dict[str, Any] = free_keys("Arguments of the task's constructor: `env.kwargs.X=`.")
     precision: Precision = setting(
         "highest",
-        "Of the simulator's matrix products. Lower ones can ruin physics on a GPU or TPU.",
+        "The simulator's matrix precision. Lower ones can ruin physics on a GPU or TPU.",
     )
 
 
 @dataclass(frozen=True)
 class EvalConfig:
+    """The `eval.*` settings: when and how the policy is scored during training."""
+
     every_steps: int = setting(
-        10_000, "Steps between evaluations; 0 for only the last.", least=0, most=MAX_STEPS
+        10_000,
+        "Steps between evaluations; 0 for only the last.",
+        least=0,
+        most=MAX_STEPS,
+        compiled=False,
     )
     episodes: int = setting(32, "Episodes in an evaluation.", least=1, most=MAX_EPISODES)
-    greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
-    search: bool = setting(False, "Score the searching agent instead of its bare network (SPO).")
+    greedy: bool = setting(
+        True, "Take the policy's most likely action, or else sample it.", defines_method=True
+    )
+    # Scores with and without search could not be ranked together, so a resume cannot change it.
+    search: bool = setting(
+        False,
+        "Score the searching agent instead of its bare network (SPO).",
+        adjustable=False,
+        defines_method=True,
+    )
     max_steps: int | None = setting(
         None, "Cap on an episode's length. Default: the time limit, or else 10,000.", least=1
     )
@@ -43,6 +57,8 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
+    """The `checkpoint.*` settings: when the learner state is saved, and what is kept."""
+
     every_steps: int = setting(
         0, "Steps between saves; 0 for no such saves.", least=0, most=MAX_STEPS
     )
@@ -51,93 +67,179 @@ class CheckpointConfig:
     keep_best: int = setting(1, "How many with the best evaluation returns are kept.", least=0)
     replay: bool = setting(True, "Save the replay too. Without it a resume is not exact.")
     refill_steps: int = setting(
-        0, "Without it: steps collected before learning goes on, if above the warm-up.", least=0
+        0,
+        "Without a saved replay, the steps that a resume collects before it learns again.",
+        least=0,
     )
 
 
 @dataclass(frozen=True)
 class LogConfig:
+    """The `log.*` settings: where the metrics go, beside metrics.jsonl."""
+
     every_steps: int = setting(
         0, "Steps between training lines, besides one at each evaluation.", least=0, most=MAX_STEPS
     )
     console: bool = setting(True, "Show the set-up, the progress and the summary.")
     tensorboard: bool = setting(False, "Also write metrics to `tensorboard/` in the run directory.")
     wandb: bool = setting(False, "Also send metrics to Weights & Biases.")
-    wandb_project: str = setting("stoix-like", "The Weights & Biases project.")
+    wandb_project: str = setting("stoix-like", "The Weights & Biases project.", text=True)
 
 
 @dataclass(frozen=True)
 class DatasetConfig:
-    name: str | None = setting(None, "A Minari id or folder to learn from, typed as `dataset=ID`.")
-    offline: bool = setting(False, "Learn from it alone. Steps are then gradient steps.")
-    fraction: float = setting(0.5, "Otherwise, its share of every batch.", above=0, most=1)
+    """The `dataset.*` settings, for learning from recorded episodes."""
+
+    name: str | None = setting(
+        None, "A Minari id or folder to learn from, typed as `dataset=ID`.", text=True
+    )
+    offline: bool = setting(False, "Learn from the dataset alone. Steps are then gradient steps.")
+    fraction: float = setting(
+        0.5, "The dataset's share of every batch, unless offline.", above=0, most=1
+    )
     statistics: Literal["moments", "quantiles", "running"] = setting(
         "moments",
-        "Of observations: its mean and deviation, its 1% and 99% quantiles, or the run's own.",
+        "Standardise observations by the dataset's moments, by its quantiles, or by the run's own.",
     )
-    memory_mb: int = setting(256, "The most of it that a process holds at once.", least=1)
-    download: bool = setting(False, "Fetch it from Minari's remote if it is not here.")
+    memory_mb: int = setting(
+        256, "The most of the dataset that a process holds in memory.", least=1
+    )
+    download: bool = setting(
+        False,
+        "Fetch the dataset from Minari's remote if it is not here.",
+        adjustable=True,
+        defines_method=False,
+    )
 
     def __post_init__(self) -> None:
         if self.offline and self.statistics == "running":
             raise UsageError("dataset.statistics=running needs interaction: it cannot be offline.")
 
 
+@dataclass(frozen=True)
+class ActorsConfig:
+    """The `actors.*` settings, for tasks that are not written in JAX."""
+
+    threads: int = setting(
+        1, "Actor threads, which share `num_envs` among them.", least=1, most=256
+    )
+    lag: int = setting(
+        1,
+        "Learning phases by which the actors' parameters trail the learner's.",
+        least=0,
+        most=16,
+        adjustable=False,
+    )
+    workers: int | None = setting(
+        None,
+        "Processes that step the environments; 0 for none. Default: by the task.",
+        least=0,
+        most=1024,
+    )
+    timeout: float = setting(60.0, "Seconds after which an environment counts as hung.", above=0)
+    devices: tuple[int, ...] = setting(
+        (), "Numbers of the devices that act. The learner has the others.", least=0
+    )
+    on_cpu: bool = setting(False, "Act on the host's CPU, and leave accelerators to the learner.")
+
+
 C = TypeVar("C", bound=SystemConfig)
+_SEED: dict[str, Any] = {"compiled": False, "defines_method": False, "sweep_key": "seeds"}
+_HOST_ONLY: dict[str, Any] = {"compiled": False, "adjustable": True}  # Read by the outer loop.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Generic[C]):
-    seed: int = setting(0, "Decides everything that is random.", least=0, most=MAX_SEED)
+    """Every setting of a run."""
+
+    seed: int = setting(0, "Decides everything that is random.", least=0, most=MAX_SEED, **_SEED)
     num_seeds: int = setting(
-        1, "Train this many seeds, from `seed` up, in one program.", least=1, most=MAX_MEMBERS
+        1,
+        "Train this many seeds, from `seed` up, as one population.",
+        least=1,
+        most=MAX_MEMBERS,
+        **_SEED,
     )
     seeds: tuple[int, ...] = setting(
-        (), "Or else these seeds, in the place of those two keys.", least=0, most=MAX_SEED
+        (),
+        "A list of seeds, in the place of `seed` and `num_seeds`.",
+        least=0,
+        most=MAX_SEED,
+        **_SEED,
     )
-    grid: dict[str, Any] = group("Float settings to try with every seed: `grid.system.X=[A,B]`.")
+    grid: dict[str, Any] = free_keys(
+        "Float settings to try with every seed: `grid.system.X=[A,B]`.",
+        **_SEED | {"sweep_key": "grid"},
+    )
     total_steps: int = setting(
         200_000,
         "Environment steps for each seed, over all devices and hosts.",
         least=1,
         most=MAX_STEPS,
+        **_HOST_ONLY,
     )
     num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
     preset: Literal["cpu", "accelerator"] | None = setting(
-        None, "Which sizes to start from. Default: by the back end."
+        None,
+        "Which tuned sizes to start from. Default: those for the hardware.",
+        defines_method=False,
     )
     run_dir: str | None = setting(
-        None, "Where the run lives, and resumes from. Default: a new folder under `runs/`."
+        None,
+        "Where the run lives, and resumes from. Default: a new folder under `runs/`.",
+        **_HOST_ONLY,
+        saved=False,
+        per_process=True,
+        text=True,
+        sweep_key="run_dir=",
     )
     init_from: str | None = setting(
-        None, "A run, checkpoint or export whose network and weights a new run starts from."
+        None,
+        "A run, checkpoint or export whose network and weights a new run starts from.",
+        text=True,
     )
-    allow: tuple[str, ...] = setting((), "Modules that saved settings may have imported.")
-    stop_at_return: float | None = setting(None, "Stop at the first evaluation that reaches this.")
+    allow: tuple[str, ...] = setting(
+        (),
+        "Modules of yours that may be imported if the saved run names them.",
+        adjustable=True,
+        saved=False,
+        sweep_key="allow=",
+    )
+    stop_at_return: float | None = setting(
+        None, "Stop at the first evaluation that reaches this return.", **_HOST_ONLY
+    )
     anneal_steps: int | None = setting(
         None,
-        "Length of annealing. Default: `total_steps` at first launch.",
+        "Steps over which the learning rate is annealed. Default: the first `total_steps`.",
         least=1,
         most=MAX_STEPS,
+        compiled=False,
+        defines_method=False,
     )
     compile_for: str | None = setting(
-        None, "Compile for a TPU slice such as `v5e:2x4`, report what it needs, and stop."
+        None,
+        "Compile for a TPU slice such as `v5e:2x4`, report what it needs, and stop.",
+        adjustable=True,
+        saved=False,
+        sweep_key="the training command",
     )
     env: EnvConfig = EnvConfig()
     system: C
     network: NetworkConfig = NetworkConfig()
     dataset: DatasetConfig = DatasetConfig()
-    actors: ActorsConfig = ActorsConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    log: LogConfig = LogConfig()
-    cluster: ClusterConfig = ClusterConfig()
+    actors: ActorsConfig = section(ActorsConfig(), adjustable=True, defines_method=False)
+    eval: EvalConfig = section(EvalConfig(), adjustable=True, defines_method=False)
+    checkpoint: CheckpointConfig = section(CheckpointConfig(), **_HOST_ONLY, defines_method=False)
+    log: LogConfig = section(LogConfig(), **_HOST_ONLY, defines_method=False)
+    cluster: ClusterConfig = section(
+        ClusterConfig(), adjustable=True, saved=False, per_process=True, sweep_key="engine"
+    )
 
     @property
     def step_unit(self) -> str:
+        """What `total_steps` counts."""
         return "gradient steps" if self.dataset.offline else "environment steps"
 
     def as_saved(self) -> dict[str, Any]:
-        """Without where the run happens to be, and without whom its owner trusts."""
-        left_out = ("run_dir", "allow", "cluster", "compile_for")
-        return {key: x for key, x in dataclasses.asdict(self).items() if key not in left_out}
+        """The contents of config.yaml, which say neither where the run is nor whom it trusts."""
+        return nest_keys(settings_with(self, "saved"))

@@ -1,4 +1,4 @@
-"""How the learners, one on each device, talk to each other."""
+"""How the learners, one on each device, share their results. These run inside `shard_map`."""
 
 from typing import TypeVar
 
@@ -11,20 +11,20 @@ AXIS = "data"
 
 
 def device_mean(tree: T) -> T:
-    """The mean over the devices, on every device."""
+    """Averages every leaf over the devices, and gives the result to each of them."""
     return jax.lax.pmean(tree, AXIS)
 
 
-def device_share(size: int) -> int:
+def per_device_size(size: int) -> int:
     """This device's part of a global size."""
     return size // jax.lax.axis_size(AXIS)
 
 
-def gathered(part: Array) -> Array:
-    """Every device's `part`, on a new first axis."""
+def all_gather(part: Array) -> Array:
+    """Stacks every device's `part` [...] into [devices, ...]."""
     return jax.lax.all_gather(part, AXIS)
 
 
-def own_part(parts: Array) -> Array:
-    """The inverse of `gathered`."""
+def local_shard(parts: Array) -> Array:
+    """Picks this device's row [...] out of `parts` [devices, ...]."""
     return parts[jax.lax.axis_index(AXIS)]

@@ -1,4 +1,4 @@
-"""Between a task's own observations and actions, and those that systems work with.
+"""Converts between a task's own observations and actions and those that systems work with.
 
 Each function takes one value or a batch, and computes with `xp`, which is NumPy or `jax.numpy`.
 """
@@ -13,12 +13,22 @@ from jax import Array
 
 from stoix_like.core import spaces
 from stoix_like.core.environment import EnvSpec
-from stoix_like.core.records import Observation, Tree
 from stoix_like.core.spaces import Actions, Box, Discrete, Image, MultiDiscrete, Numbers
+from stoix_like.core.types import Observation, Tree
 
 
-def observe(spec: EnvSpec, raw: Tree, mask: Any, step_count: Any, xp: Any = jnp) -> Observation:
-    """Sorts the parts of `raw` by kind. `step_count` has the batch's shape."""
+def encode_observation(
+    spec: EnvSpec, raw: Tree, mask: Any, step_count: Any, xp: Any = jnp
+) -> Observation:
+    """Sorts the parts of a task's observation into numbers, categories and images.
+
+    Args:
+        spec: The task's spaces.
+        raw: The observation as the task gives it. Each part starts with the batch's axes.
+        mask: [*batch, A] or [A], true for each legal action. None if all are legal.
+        step_count: [*batch] steps since the episode began.
+        xp: The array library to compute with.
+    """
     batch = step_count.shape
     numbers, categories, images = [], [], []
     for path, part in spaces.parts(spec.observations):
@@ -40,8 +50,8 @@ def observe(spec: EnvSpec, raw: Tree, mask: Any, step_count: Any, xp: Any = jnp)
     )
 
 
-def revealed(spec: EnvSpec, obs: Observation) -> Tree:
-    """The inverse of `observe`, in NumPy."""
+def decode_observation(spec: EnvSpec, obs: Observation) -> Tree:
+    """Rebuilds the task's own observation in NumPy. It is the inverse of `encode_observation`."""
     batch, raw = obs.step_count.shape, {}
     view, images = np.reshape(obs.agent_view, (*batch, -1)), list(obs.images or ())
     categories = np.asarray(obs.categories)
@@ -57,8 +67,8 @@ def revealed(spec: EnvSpec, obs: Observation) -> Tree:
     return spaces.map_parts(lambda path, _: raw[path], spec.observations)
 
 
-def from_own_units(space: Actions, action: np.ndarray) -> np.ndarray:
-    """The inverse of `in_own_units`, for a batch. What lies beyond a Box is clipped."""
+def encode_action(space: Actions, action: np.ndarray) -> np.ndarray:
+    """Maps a task's actions [N, ...] to indices from 0, or to [N, D] clipped to [-1, 1]."""
     if isinstance(space, Discrete):
         return (action.reshape(-1) - space.start).astype(np.int32)
     if isinstance(space, MultiDiscrete):
@@ -69,8 +79,8 @@ def from_own_units(space: Actions, action: np.ndarray) -> np.ndarray:
     return np.clip(scaled, -1, 1).reshape(len(action), -1).astype(np.float32)
 
 
-def in_own_units(space: Actions, action: Any, xp: Any = jnp) -> Any:
-    """From indices, or from a vector in [-1, 1]."""
+def decode_action(space: Actions, action: Any, xp: Any = jnp) -> Any:
+    """Maps indices from 0, or a vector [..., D] in [-1, 1], to the task's own actions."""
     if isinstance(space, Discrete):
         return action + space.start
     shape = (*action.shape[:-1], *space.shape)
@@ -85,21 +95,23 @@ def in_own_units(space: Actions, action: Any, xp: Any = jnp) -> Any:
 
 
 def pick(raw: Tree, path: tuple) -> Any:
+    """The part of a nested observation that the keys in `path` lead to."""
     return functools.reduce(operator.getitem, path, raw)
 
 
 def view_shape(spec: EnvSpec) -> tuple[int, ...]:
-    """Of `Observation.agent_view`. An observation that is one array of numbers keeps its shape."""
+    """The shape of `Observation.agent_view`: that of a lone numeric array, or else flat."""
     if isinstance(spec.observations, Numbers):
         return spec.observations.shape
     return (sum(part.size for part in parts_of(spec, Numbers)),)
 
 
 def parts_of(spec: EnvSpec, kind: Any) -> list[Any]:
+    """The parts of the observation space that are of this kind, such as `Image`."""
     return [part for _, part in spaces.parts(spec.observations) if isinstance(part, kind)]
 
 
-def blank_action(spec: EnvSpec) -> Array:
+def dummy_action(spec: EnvSpec) -> Array:
     """An action with the right shape and dtype."""
     actions = spec.actions
     if isinstance(actions, Box):
@@ -107,10 +119,10 @@ def blank_action(spec: EnvSpec) -> Array:
     return jnp.zeros(() if isinstance(actions, Discrete) else len(actions.sizes), jnp.int32)
 
 
-def blank_observation(spec: EnvSpec, memory: Tree = None) -> Observation:
+def dummy_observation(spec: EnvSpec, memory: Tree = None) -> Observation:
     """An observation with the right shapes and dtypes, to initialise networks and buffers with."""
     raw = spaces.map_parts(lambda _, part: np.zeros(part.shape), spec.observations)
-    return observe(spec, raw, None, jnp.int32(0))._replace(memory=memory)
+    return encode_observation(spec, raw, None, jnp.int32(0))._replace(memory=memory)
 
 
 def _legal(actions: Actions, mask: Any, batch: tuple[int, ...], xp: Any) -> Any:

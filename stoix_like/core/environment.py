@@ -1,4 +1,4 @@
-"""What a task must provide: its spaces, and two pure functions or else a stateful object."""
+"""What a task must provide: its spaces, and either two pure functions or a stateful object."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,83 +10,101 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stoix_like.core import spaces
-from stoix_like.core.records import Key, Tree
+from stoix_like.core.types import Key, Tree
 
 
 @dataclass(frozen=True, eq=False)
 class EnvSpec:
-    suite: str
+    """A task's name, its spaces and its time limit."""
+
+    suite: str  # Any word for a task of your own.
     name: str  # The id as the suite spells it.
-    observations: Tree
+    observations: Tree  # A space, or a dictionary or tuple of spaces.
     actions: spaces.Actions
     time_limit: int | None = None  # Episodes are truncated after this many steps.
-    backend: str | None = None
+    backend: str | None = None  # The physics engine, where a suite has several.
 
     @property
     def id(self) -> str:
+        """The task's name as it is typed: SUITE/NAME."""
         return f"{self.suite}/{self.name}"
 
     @property
     def signature(self) -> str:
-        """A policy fits every task that has the same."""
+        """The spaces in words. A policy fits every task that has the same signature."""
         return f"observations of {spaces.in_words(self.observations)} and {self.actions} actions"
 
     def to_json(self) -> dict[str, Any]:
+        """The spec as plain data, for a checkpoint or an export."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return fields | {key: spaces.to_json(fields[key]) for key in ("observations", "actions")}
 
     @classmethod
     def from_json(cls, written: dict[str, Any]) -> Self:
+        """Reads what `to_json` wrote."""
         read = {key: spaces.from_json(written[key]) for key in ("observations", "actions")}
         return cls(**written | read)
 
 
 class Outcome(NamedTuple):
-    """What the agent finds after a reset or a step."""
+    """What an environment returns from a reset or a step, beside its state."""
 
-    observation: Tree
+    observation: Tree  # In the form of the spec's `observations`.
     reward: ArrayLike = 0.0
-    terminated: ArrayLike = False
+    terminated: ArrayLike = False  # Whether the task reached a terminal state.
     truncated: ArrayLike = False  # For cuts other than the time limit of the spec.
     action_mask: ArrayLike | None = None  # None when every action is legal.
     success: ArrayLike | None = None  # Counts on an episode's last step. None if undefined.
 
 
 class Environment(Protocol):
-    """One instance of a task. It neither resets by itself nor keeps a key in its state.
+    """A task written in JAX: a `spec`, and pure `reset` and `step` functions for one instance.
 
-    It may also have a method `camera() -> Camera | None`, for videos.
+    It neither resets by itself nor keeps a random key in its state. The runtime adds the batch, the
+    resets and the time limit. It may also have a method `camera() -> Camera | None`, for videos.
     """
 
     spec: EnvSpec
 
-    def reset(self, key: Key) -> tuple[Tree, Outcome]: ...
+    def reset(self, key: Key) -> tuple[Tree, Outcome]:
+        """Starts an episode from a random key, and returns the state and the first `Outcome`."""
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
-        """`action` is in the task's own units."""
+        """Plays one action, and returns the next state and an `Outcome`.
+
+        Args:
+            state: Any tree of arrays, as `reset` or the previous step returned it.
+            action: In the shape and the units of the spec's `actions`.
+            key: A fresh random key, for the step's noise.
+        """
 
 
 class HostEnvironment(Protocol):
     """One instance of a task that is not written in JAX. It returns the fields of an `Outcome`."""
 
-    def reset(self, seed: int) -> tuple: ...
+    def reset(self, seed: int) -> tuple:
+        """Starts the episode that this seed stands for."""
 
-    def step(self, action: np.ndarray) -> tuple: ...
+    def step(self, action: np.ndarray) -> tuple:
+        """Plays one action, in the task's own units."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases whatever the environment holds."""
 
 
 @dataclass(frozen=True)
 class HostTask:
+    """A task that is not written in JAX: its spec, and how to make instances of it."""
+
     spec: EnvSpec
     make: Callable[[], HostEnvironment]  # Sent to worker processes by cloudpickle.
-    filmed: Callable[[], tuple[HostEnvironment, "Camera | None"]]
+    make_with_camera: Callable[[], tuple[HostEnvironment, "Camera | None"]]
     isolate: bool = False  # Whether it runs in worker processes unless the user says otherwise.
 
 
 @dataclass(frozen=True)
 class Camera:
-    """How a task is shown. Both functions take its own states, which for a host task are None."""
+    """How a task is drawn. Both functions take its own states, which are None for a host task."""
 
     steps_per_second: float
     draw: Callable[[Tree], np.ndarray]  # [height, width, 3] uint8

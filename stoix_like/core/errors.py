@@ -10,7 +10,7 @@ MIN_LIKENESS = 0.6
 
 
 class UsageError(ValueError):
-    """The user's mistake. The message is all they see, so it names the cause and the cure."""
+    """A mistake in the arguments. Its message names the cause and what to change."""
 
 
 class RunError(RuntimeError):
@@ -22,7 +22,7 @@ class TaskError(RunError):
 
 
 class Diverged(RunError):
-    """Something that a member learns from is NaN or infinite."""
+    """A loss, a weight or something that they are learnt from is NaN or infinite."""
 
 
 def first_line(error: BaseException) -> str:
@@ -32,12 +32,14 @@ def first_line(error: BaseException) -> str:
 
 
 def require_extra(extra: str, module: str, asked: str) -> None:
+    """Refuses what was `asked` unless `module` is installed, and names the extra that has it."""
     # A folder of that name in the working directory is found too, but has no origin.
     if not ((spec := importlib.util.find_spec(module)) and spec.origin):
         raise UsageError(f'{asked} needs {module}. In the checkout, run: pip install ".[{extra}]"')
 
 
 def require_distinct(key: str, values: Iterable[object]) -> None:
+    """Refuses a setting that lists a value twice."""
     for value, count in collections.Counter(values).most_common(1):
         if count > 1:
             raise UsageError(f"{key} has {value} twice.")

@@ -1,16 +1,17 @@
-"""Recorded experience: as episodes in a dataset, and as the windows that a system learns from."""
+"""Recorded experience: the episodes of a dataset, and the sequences that a system learns from."""
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
 
-from stoix_like.core.records import Observation, Tree
+from stoix_like.core.types import Observation, Tree
 
 
 class Episode(NamedTuple):
-    """In the task's own units."""
+    """One recorded episode, with observations and actions in the task's own units."""
 
     observations: Tree  # [steps + 1]: the last is the true final one
     actions: np.ndarray  # [steps]
@@ -21,30 +22,33 @@ class Episode(NamedTuple):
 
 
 class Dataset(Protocol):
+    """A collection of recorded episodes, numbered from 0."""
+
     name: str
     episodes: int
     steps: int
     observations: Tree  # The spaces, as in an `EnvSpec`.
     actions: Tree
 
-    def read(self, numbers: Iterable[int]) -> Iterator[Episode]: ...
+    def read(self, numbers: Iterable[int]) -> Iterator[Episode]:
+        """Yields the episodes with these numbers, in that order."""
 
 
-class Lesson(NamedTuple):
-    """The recorded windows that a system wants for each learning phase."""
+class SequenceSpec(NamedTuple):
+    """The sequences that a system wants from a dataset for each learning phase."""
 
-    updates: int
-    windows: int  # For each update, over all devices.
-    length: int
-    lead: int = 0  # Steps at a window's start that only refresh a memory.
-    trained: int = 1  # Steps after those that are trained on.
+    updates: int  # Gradient steps in a learning phase.
+    batch_size: int  # Sequences for each update, over all devices.
+    length: int  # Steps in a sequence.
+    burn_in: int = 0  # Steps at its start that only refresh the recurrent state.
+    trained: int = 1  # Steps after those that are trained on. Any others lengthen the returns.
 
 
-class Windows(NamedTuple):
-    """Every field starts with [updates, time, windows].
+class SequenceBatch(NamedTuple):
+    """A learning phase's recorded sequences. Every field starts with [updates, T, B].
 
-    Where a window is longer than what is left of its episode, it repeats the episode's last step.
-    Likewise its lead repeats the first.
+    A sequence that outlasts its episode repeats the episode's last step, and a burn-in that starts
+    before the episode repeats the first.
     """
 
     obs: Observation
@@ -53,3 +57,8 @@ class Windows(NamedTuple):
     terminated: Array
     truncated: Array  # Also where a recording simply stops.
     next_obs: Observation
+
+
+# The names that release 0.1.0 gave these records, for systems that were written against it.
+Lesson = collections.namedtuple("Lesson", "updates windows length lead trained", defaults=(0, 1))
+Windows = SequenceBatch

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.records import Key
+from stoix_like.core.types import Key
 
 PROPOSALS = 6  # Each is accepted 95 times in 100, so all fail less often than once in 1e7.
 
 
 def permutations(key: Key, count: int, size: int) -> Array:
-    """[count, size]: Hoang, Morris and Rogaway 2012, the swap-or-not shuffle.
+    """`count` random orders of `range(size)`, as [count, size].
 
-    A round pairs every index with its reflection, and a hash of the pair decides on a swap.
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway 2012. Each round pairs every index
+    with its reflection, and a hash of the pair decides whether the two swap.
     """
     rounds = 8 + 2 * math.ceil(math.log2(size))
     mirrors, salts = jax.random.bits(key, (2, rounds, count, 1))
@@ -35,7 +36,10 @@ def _coin(x: Array) -> Array:
 
 
 def log_gamma(key: Key, concentration: Array | float, shape: tuple[int, ...]) -> Array:
-    """Marsaglia and Tsang 2000 for Gamma(a + 1), which times U^(1/a) is Gamma(a)."""
+    """The logarithms of draws from Gamma(a), where a is `concentration`, in this shape.
+
+    Marsaglia and Tsang 2000 give Gamma(a + 1), and that times U^(1/a) is Gamma(a).
+    """
     uniform = jax.random.uniform(key, (2 * PROPOSALS + 1, *shape), minval=1e-7, maxval=1 - 1e-7)
     x, log_u = jax.scipy.special.ndtri(uniform[:PROPOSALS]), jnp.log(uniform[PROPOSALS:])
     d = concentration + 2 / 3

@@ -1,4 +1,4 @@
-"""Settings are frozen dataclasses whose fields carry their own help and valid range."""
+"""Settings are fields of frozen dataclasses, and each carries its help, range and properties."""
 
 import dataclasses
 import functools
@@ -8,16 +8,37 @@ import operator
 import types
 import typing
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from stoix_like.core.errors import UsageError, unknown
 
 T = TypeVar("T")
 
-NAMED = ("env", "network", "system", "dataset")  # `env=X` is short for `env.name=X`.
+NAMED_GROUPS = ("env", "network", "system", "dataset")  # `env=X` is short for `env.name=X`.
 MAX_COUNT = 2**31 - 1  # Whole numbers end up in int32 counters and shapes.
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le}
+_DECLARED = "stoix_like"  # The key of a declaration in a field's metadata.
 _hints: Any = functools.cache(typing.get_type_hints)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that is declared about a setting. Code that treats some settings specially asks here."""
+
+    help: str = ""
+    bounds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    free_keys: bool = False  # It is a dictionary whose keys are not ours to check.
+    split: bool = False  # It is a global size that is divided among the devices.
+    acting: bool = False  # It belongs to a search, so an evaluation may change it.
+    adjustable: bool = False  # A resumed run may change it.
+    compiled: bool = True  # It can change a compiled program.
+    defines_method: bool = True  # A report keeps runs that differ in it apart.
+    defines_critic: bool = False  # It decides what the critic's outputs mean.
+    saved: bool = True  # It is written to config.yaml.
+    per_process: bool = False  # The processes of one run may differ in it.
+    text: bool = False  # The command line never reads its value as a number or a list.
+    sweep_key: str | None = None  # A sweep sets it itself, and offers this in its place.
 
 
 def setting(
@@ -29,30 +50,45 @@ def setting(
     most: float | None = None,
     split: bool = False,
     acting: bool = False,
+    **properties: Any,
 ) -> T:
-    """Declares a setting.
+    """Declares a field of a config dataclass as a setting, with its help and its valid range.
 
-    `split` marks a global size that is divided among the devices. `acting` marks a setting of a
-    system's search, which an evaluation may change.
+    Args:
+        default: Its value unless a preset or the user gives another.
+        help: One sentence, which `--help` shows.
+        least: The smallest valid value.
+        above: A value that it must exceed.
+        most: The largest valid value.
+        split: Whether it is a global size that must divide over the devices.
+        acting: Whether it belongs to a search, so that an evaluation may change it.
+        properties: For example `adjustable=True`, which lets a resumed run change it, or
+            `defines_critic=True` if the meaning of the critic's outputs depends on it.
     """
     bounds = dict(zip(_BOUNDS, (least, above, most), strict=True))
-    metadata = {"help": help, "bounds": bounds, "split": split, "acting": acting}
-    return dataclasses.field(default=default, metadata=metadata)
+    declared = {"help": help, "bounds": bounds, "split": split, "acting": acting, **properties}
+    Setting(**declared)  # Refuses a misspelt property.
+    return dataclasses.field(default=default, metadata={_DECLARED: declared})
 
 
-def group(help: str) -> dict[str, Any]:
-    """Declares a group of settings whose names are not ours to check."""
-    return dataclasses.field(default_factory=dict, metadata={"help": help, "open": True})
+def free_keys(help: str, **properties: Any) -> dict[str, Any]:
+    """Declares a dictionary of settings whose keys are not ours to check, such as `env.kwargs`."""
+    declared = {"help": help, "free_keys": True, **properties}
+    return dataclasses.field(default_factory=dict, metadata={_DECLARED: declared})
 
 
-def inherited(base: type, name: str, default: T) -> T:
-    """A setting of `base` with another default."""
-    (field,) = (field for field in dataclasses.fields(base) if field.name == name)
-    return dataclasses.field(default=default, metadata=field.metadata)
+def section(default: T, **properties: Any) -> T:
+    """Declares a nested config, whose settings have `properties` unless they say otherwise."""
+    return dataclasses.field(default=default, metadata={_DECLARED: properties})
 
 
-def nested(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """From keys that are dotted, or else tuples."""
+def inherited(default: T) -> T:
+    """Gives another default to a setting that a base class declares."""
+    return dataclasses.field(default=default, metadata={_DECLARED: {}})
+
+
+def nest_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Turns `{"a.b": 1}` or `{("a", "b"): 1}` into `{"a": {"b": 1}}`."""
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *groups, name = key.split(".") if isinstance(key, str) else key
@@ -60,11 +96,11 @@ def nested(values: Mapping[Any, Any]) -> dict[str, Any]:
     return tree
 
 
-def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The inverse of `nested`."""
+def flatten_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the pair `("a.b", 1)` for `{"a": {"b": 1}}`. It is the inverse of `nest_keys`."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
-            yield from dotted(value, f"{prefix}{key}.")
+            yield from flatten_keys(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -74,48 +110,53 @@ def parse(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
     A group of settings may also be given ready-made.
     """
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    hints = _hints(cls)
+    fields = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
     parsed: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if name not in fields:
             raise unknown("key", key, (prefix + known for known in fields))
-        bounds = fields[name].metadata.get("bounds", {})
         ready = dataclasses.is_dataclass(value)
-        parsed[name] = value if ready else _convert(key, value, hints[name], bounds)
+        parsed[name] = value if ready else _convert_field(cls, name, key, value)
     return cls(**parsed)
 
 
 def converted(config: Any, key: str, value: Any) -> Any:
-    """`value` checked and typed as the setting with this dotted key, whatever the others are."""
+    """Checks and converts `value` as the setting `key` of `config`, whatever the others are."""
     owner: Any = None
     for name in key.split("."):
         if not dataclasses.is_dataclass(config):  # A group whose names are not ours to check.
             return value
         owner, config = type(config), getattr(config, name)
-    (field,) = (field for field in dataclasses.fields(owner) if field.name == name)
-    return _convert(key, value, _hints(owner)[name], field.metadata.get("bounds", {}))
+    return _convert_field(owner, name, key, value)
 
 
-def walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Mapping[str, Any]]]:
-    """Yields the dotted key, the value and the declaration of every setting."""
+def iter_settings(
+    config: Any, prefix: str = "", properties: Mapping[str, Any] | None = None
+) -> Iterator[tuple[str, Any, Setting]]:
+    """Yields the dotted key, the value and the declaration of every setting in `config`."""
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
+        declared = {**(properties or {}), **_declared(type(config), field.name)}
         if dataclasses.is_dataclass(value):
-            yield from walk(value, f"{prefix}{field.name}.")
+            yield from iter_settings(value, f"{prefix}{field.name}.", declared)
         else:
-            yield prefix + field.name, value, field.metadata
+            yield prefix + field.name, value, Setting(**declared)
+
+
+def settings_with(config: Any, name: str, wanted: bool = True) -> dict[str, Any]:
+    """By dotted key, the values of the settings whose property `name` is as `wanted`."""
+    return {key: x for key, x, declared in iter_settings(config) if vars(declared)[name] == wanted}
 
 
 def replaced(config: Any, key: str, value: Any) -> Any:
-    """`config` with one setting, named by its dotted key, changed."""
+    """A copy of `config` in which the setting with this dotted key has `value`."""
     name, _, rest = key.partition(".")
     value = replaced(getattr(config, name), rest, value) if rest else value
     return dataclasses.replace(config, **{name: value})
 
 
-def as_typed(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A value as it is written on the command line."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
@@ -127,9 +168,20 @@ def declared_type(config: Any, key: str) -> Any:
 
 
 def float_settings(config: Any) -> dict[str, float]:
-    """The settings declared as `float`, which reach a compiled program as arguments."""
+    """The settings declared as `float`. They reach a compiled program as arguments."""
     hints = _hints(type(config))
     return {name: getattr(config, name) for name, hint in hints.items() if hint is float}
+
+
+def _declared(cls: type, name: str) -> dict[str, Any]:
+    """What `cls` and its bases declare about a field. A subclass overrides what it states."""
+    fields = (vars(base).get("__dataclass_fields__", {}).get(name) for base in cls.__mro__[::-1])
+    plain = {"bounds": {}, "split": False, "acting": False}  # A field declared without `setting`.
+    return {k: x for f in fields if f for k, x in f.metadata.get(_DECLARED, plain).items()}
+
+
+def _convert_field(cls: type, name: str, key: str, value: Any) -> Any:
+    return _convert(key, value, _hints(cls)[name], _declared(cls, name).get("bounds", {}))
 
 
 def _convert(key: str, value: Any, hint: Any, bounds: Mapping[str, float | None]) -> Any:

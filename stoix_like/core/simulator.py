@@ -1,4 +1,4 @@
-"""Gives every JAX environment the same manners, so that adapters can stay thin."""
+"""Wraps any JAX environment in one uniform interface, so that the adapters can stay thin."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.encoding import in_own_units, observe
+from stoix_like.core.encoding import decode_action, encode_observation
 from stoix_like.core.environment import Environment, EnvSpec
-from stoix_like.core.records import FIRST, LAST, MID, Key, TimeStep, Tree
+from stoix_like.core.types import FIRST, LAST, MID, Key, TimeStep, Tree
 
 
 @dataclass(frozen=True)
@@ -24,25 +24,28 @@ class Simulator:
 
     @property
     def spec(self) -> EnvSpec:
+        """The environment's name and spaces."""
         return self.env.spec
 
     def reset(self, key: Key) -> tuple[dict[str, Tree], TimeStep]:
+        """Starts an episode, and returns the state and the first time step."""
         with jax.default_matmul_precision(self.precision):
             inner, outcome = self.env.reset(key)
         inner = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), inner)
         count = jnp.int32(0)
-        obs = observe(self.spec, outcome.observation, outcome.action_mask, count)
+        obs = encode_observation(self.spec, outcome.observation, outcome.action_mask, count)
         timestep = TimeStep(jnp.int8(FIRST), jnp.float32(0), jnp.float32(1), obs)
         return {self.inner: inner, "step_count": count}, timestep
 
     def step(
         self, state: dict[str, Tree], action: Array, key: Key
     ) -> tuple[dict[str, Tree], TimeStep]:
+        """Plays an action, which is indices from 0 or a vector in [-1, 1]. It never resets."""
         before = state[self.inner]
         with jax.default_matmul_precision(self.precision):
             # Brax writes into the dictionaries of the state that it is given, so it gets a copy.
             copy = jax.tree.map(lambda x: x, before)
-            inner, outcome = self.env.step(copy, in_own_units(self.spec.actions, action), key)
+            inner, outcome = self.env.step(copy, decode_action(self.spec.actions, action), key)
         inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, before)
         count = state["step_count"] + 1
         terminated = _flag(outcome.terminated)
@@ -53,21 +56,23 @@ class Simulator:
             step_type=jnp.where(last, LAST, MID).astype(jnp.int8),
             reward=jnp.asarray(outcome.reward, jnp.float32).reshape(()),
             discount=(~terminated).astype(jnp.float32),
-            observation=observe(self.spec, outcome.observation, outcome.action_mask, count),
+            observation=encode_observation(
+                self.spec, outcome.observation, outcome.action_mask, count
+            ),
             extras=None if outcome.success is None else _flag(outcome.success).astype(jnp.int8),
         )
         return {self.inner: inner, "step_count": count}, timestep
 
     @property
     def inner(self) -> str:
-        """Where a state holds the environment's own."""
+        """The key under which a state holds the environment's own state."""
         return f"{self.spec.suite}_env_state"
 
 
-class World(NamedTuple):
+class WorldModel(NamedTuple):
     """The simulator and its present state, for a system that looks ahead before it acts.
 
-    The state holds no key, so looking ahead cannot reveal the real future.
+    The state holds no random key, so looking ahead cannot reveal the real future.
     """
 
     simulator: Simulator

@@ -11,26 +11,29 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stoix_like.core.records import Tree
+Tree: TypeAlias = Any  # As in `types`, which worker processes avoid because it imports JAX.
 
 
 @dataclass(frozen=True)
 class Discrete:
-    """One of the `size` whole numbers from `start`."""
+    """One choice among the `size` whole numbers from `start`, as an action or an observation."""
 
     size: int
     start: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """A choice is a scalar."""
         return ()
 
     @property
     def sizes(self) -> tuple[int, ...]:
+        """The size as `MultiDiscrete` has it."""
         return (self.size,)
 
     @property
     def starts(self) -> tuple[int, ...]:
+        """The start as `MultiDiscrete` has it."""
         return (self.start,)
 
     def __str__(self) -> str:
@@ -39,7 +42,7 @@ class Discrete:
 
 @dataclass(frozen=True)
 class MultiDiscrete:
-    """An array of discrete choices. `sizes` and `starts` are flat."""
+    """An array of choices in this `shape`. `sizes` and `starts` have an entry for each choice."""
 
     shape: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -51,17 +54,19 @@ class MultiDiscrete:
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """Actions between finite bounds, which have the shape and the dtype of an action."""
+    """Continuous actions between `low` and `high`: finite arrays in an action's shape and dtype."""
 
     low: np.ndarray
     high: np.ndarray
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of an action."""
         return self.low.shape
 
     @property
     def size(self) -> int:
+        """How many numbers an action has."""
         return self.low.size
 
     def __str__(self) -> str:
@@ -70,12 +75,13 @@ class Box:
 
 @dataclass(frozen=True)
 class Numbers:
-    """An observed array in any units."""
+    """An observed array of real numbers, in any units. It is standardised for the network."""
 
     shape: tuple[int, ...]
 
     @property
     def size(self) -> int:
+        """How many numbers it has."""
         return math.prod(self.shape)
 
     def __str__(self) -> str:
@@ -84,7 +90,10 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Image:
-    """[height, width], with channels before or after, or [frames, height, width, channels]."""
+    """An observed image, which is scaled from [low, high] to [0, 1] and fed to a CNN.
+
+    Its shape is [H, W], with channels before or after, or [frames, H, W, channels].
+    """
 
     shape: tuple[int, ...]
     dtype: str = "uint8"
@@ -121,16 +130,19 @@ def map_parts(function: Callable[[tuple, Part], Any], space: Tree, path: tuple =
 
 
 def part_name(path: tuple) -> str:
+    """The name of a part in messages and exports, such as `observation.goal`."""
     return ".".join(map(str, ("observation", *path)))
 
 
 def in_words(space: Tree) -> str:
+    """An observation space as it is shown to the user."""
     return ", ".join(
         f"{'.'.join(map(str, path))}: {part}" if path else str(part) for path, part in parts(space)
     )
 
 
 def to_json(space: Tree) -> dict[str, Any]:
+    """A space as plain data."""
     if isinstance(space, dict):
         return {"type": "Dict", "parts": {key: to_json(part) for key, part in space.items()}}
     if isinstance(space, tuple):
@@ -142,6 +154,7 @@ def to_json(space: Tree) -> dict[str, Any]:
 
 
 def from_json(written: dict[str, Any]) -> Tree:
+    """Reads what `to_json` wrote."""
     kind, fields = written["type"], {k: v for k, v in written.items() if k != "type"}
     if kind == "Dict":
         return {key: from_json(part) for key, part in fields["parts"].items()}

@@ -15,11 +15,11 @@ from typing import Any
 
 from stoix_like.core.errors import UsageError, first_line
 
-_handed_over: dict[str, Any] = {}
+_registered: dict[str, Any] = {}
 
 
 def qualified(thing: Any) -> str:
-    """The name of a class or function."""
+    """The name of a class or function, as MODULE:ATTRIBUTE."""
     module = thing.__module__
     if module == "__main__":  # A later process imports the script by its own name.
         main = sys.modules[module]
@@ -30,22 +30,25 @@ def qualified(thing: Any) -> str:
 
 
 def name_of(thing: Any) -> str:
-    """Likewise, and in this process that name now finds `thing`, importable or not."""
-    return hand_over(qualified(thing), thing)
+    """Registers `thing` under its qualified name, and returns that name."""
+    return register(qualified(thing), thing)
 
 
-def hand_over(name: str, thing: Any) -> str:
-    _handed_over[name] = thing
+def register(name: str, thing: Any) -> str:
+    """Makes `name` find `thing` in this process, even if it could not be imported."""
+    _registered[name] = thing
     return name
 
 
-def was_handed_over(name: str) -> bool:
-    return name in _handed_over
+def is_registered(name: str) -> bool:
+    """Whether the object was passed in from Python, and so needs no import."""
+    return name in _registered
 
 
 def find(name: str) -> Any:
-    if name in _handed_over:
-        return _handed_over[name]
+    """The object that a name stands for. Its module is imported unless it is registered."""
+    if name in _registered:
+        return _registered[name]
     module, _, attribute = name.partition(":")
     if attribute.endswith("()"):
         raise UsageError(
@@ -58,7 +61,7 @@ def find(name: str) -> Any:
 
 
 def imported(module: str) -> ModuleType:
-    """As `python -m` would find it: `stoix-like` itself does not look in the working directory."""
+    """Imports a module as `python -m` would, which also looks in the working directory."""
     if "" not in sys.path and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
@@ -80,8 +83,8 @@ def search_path(modules: Iterable[str]) -> str:
 
 
 def require_allowed(names: Iterable[str | None], allowed: Collection[str], where: object) -> None:
-    """Refuses names whose modules the user has not named. One without a colon has no module."""
-    foreign = [name for name in names if name and ":" in name and name not in _handed_over]
+    """Refuses names from modules that are not `allowed`. A name without a colon has no module."""
+    foreign = [name for name in names if name and ":" in name and name not in _registered]
     if modules := sorted({name.partition(":")[0] for name in foreign} - set(allowed)):
         raise UsageError(
             f"{where} needs code from {', '.join(modules)}, and importing a module runs it."

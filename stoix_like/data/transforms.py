@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoix_like.core import spaces
-from stoix_like.core.encoding import from_own_units, observe, pick
+from stoix_like.core.encoding import encode_action, encode_observation, pick
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.recordings import Dataset, Episode
@@ -52,12 +52,12 @@ def ended(episode: Episode, spec: EnvSpec) -> Episode:
 
 
 def with_encoded_actions(episode: Episode, spec: EnvSpec) -> Episode:
-    return episode._replace(actions=from_own_units(spec.actions, np.asarray(episode.actions)))
+    return episode._replace(actions=encode_action(spec.actions, np.asarray(episode.actions)))
 
 
 def with_encoded_observations(episode: Episode, spec: EnvSpec) -> Episode:
     counts = np.arange(len(episode.rewards) + 1, dtype=np.int32)
-    obs = observe(spec, episode.observations, episode.action_masks, counts, np)
+    obs = encode_observation(spec, episode.observations, episode.action_masks, counts, np)
     if obs.action_mask is not None:  # What was played was possible.
         legal: Any = np.array(obs.action_mask)
         legal[counts[:-1], episode.actions] = True

@@ -1,1 +1,1 @@
-"""A training run on the host: its plan, the outer loop, and what it shows and logs."""
+"""A training run on the host, in three stages: `resolve`, `build` and `run`."""

@@ -1,77 +1,122 @@
-"""One process's part in a run: it compiles, loops, and records how the run ended."""
+"""One process's part in a run: it restores, compiles, loops, and records how the run ended."""
 
 import contextlib
-import secrets
 import signal
 import time
 from collections.abc import Callable, Sequence
 
+from etils.epath import Path
+
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.records import LearnerState, Tree
-from stoix_like.data.loader import Loader
-from stoix_like.experiment import provenance, resuming, sinks, summary
-from stoix_like.experiment.console import Console, duration
+from stoix_like.core.types import LearnerState
+from stoix_like.experiment import run_info
+from stoix_like.experiment.build import Experiment
+from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending
 from stoix_like.experiment.loop import Loop
-from stoix_like.experiment.overview import overview
-from stoix_like.experiment.plan import Plan
 from stoix_like.experiment.programs import Programs
-from stoix_like.networks.statistics import Moments
-from stoix_like.runtime import compilation, hosts, placement
-from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
+from stoix_like.experiment.resume import find_resume_point
+from stoix_like.platform import compilation, hosts
+from stoix_like.platform.signals import Interrupted, Interrupts, in_background
+from stoix_like.platform.terminal import duration
 from stoix_like.storage import metrics
 from stoix_like.storage.run_directory import RunDirectory
 
 
-class Launch:
+class Launch(Callback):
+    """A run has one launch for each time that it is started or resumed. It keeps run.json."""
+
     def __init__(
         self,
-        plan: Plan,
+        experiment: Experiment,
         directory: RunDirectory,
         command: Sequence[str],
+        callbacks: Sequence[Callback],
         interrupts: Interrupts,
         confirm_lock: Callable[[], None],
     ) -> None:
-        self.plan, self.directory, self.interrupts = plan, directory, interrupts
-        self.command, self.console = command, Console(plan.config.log.console and hosts.leads())
-        self._confirm_lock = confirm_lock
-        self.info = hosts.from_leader(lambda: directory.read_info() or {"id": secrets.token_hex(8)})
+        self.experiment, self.directory, self.command = experiment, directory, command
+        self.interrupts, self._confirm_lock = interrupts, confirm_lock
+        self.callbacks, self.info = CallbackList([self, *callbacks]), run_info.read(directory)
         began = time.monotonic()
-        self.start = interrupts.wait(in_background(lambda: resuming.find_start(plan, directory)))
-        self.info.update(status="running", step=self.start.step)
-        if self.start.step:
+        start, self._restored = interrupts.wait(
+            in_background(lambda: find_resume_point(experiment, directory))
+        )
+        self.start = start
+        self.info.update(status="running", step=start.step)
+        if start.step:
             self.info["restore_seconds"] = round(time.monotonic() - began, 2)
         else:  # Before any other file, as these two are what makes the folder a run.
             self._describe()
         if hosts.count() > 1:
             self._require_shared_folder()
-        self.loop = Loop(plan, directory, self.start, self.console, interrupts, confirm_lock)
-        for warning in self.start.warnings:
-            self.console.warn(warning)
+        self.loop = Loop(experiment, directory, start, self.callbacks, interrupts, confirm_lock)
+        for warning in start.warnings:
+            self.callbacks.on_warning(warning)
 
     def run(self) -> None:
+        """Trains to the end. However that comes, the callbacks and run.json are told."""
         if self.loop.finished:
             self._finish(f"Already finished at step {self.loop.step:,}.")
             return
         try:
-            self._introduce()
             self._train()
         except Interrupted as stop:
-            heading = f"Stopped by {stop} at step {self.loop.step:,}."
-            self._close("interrupted", heading, hurried=stop.number == signal.SIGTERM)
+            message = f"Stopped by {stop} at step {self.loop.step:,}."
+            self._close("interrupted", message, hurried=stop.number == signal.SIGTERM)
             raise
         except Exception:
             with contextlib.suppress(OSError, RunError):  # The disk may be what failed.
                 self._close("failed", f"Failed after step {self.loop.step:,}.")
             raise
-        goal = self.plan.config.stop_at_return
+        goal = self.experiment.config.stop_at_return
         how = f"Reached a return of {goal:g}" if self.loop.reached_return else "Finished"
         self._finish(f"{how} at step {self.loop.step:,}, in {duration(self.loop.wall_s)}.")
 
-    def _finish(self, heading: str) -> None:
-        diverged = self.loop.standings.diverged
-        self._close("failed" if diverged else "finished", heading)
+    def on_checkpoint(self, path: Path) -> None:
+        """Brings run.json up to date with each checkpoint."""
+        self._record("running")
+
+    def _train(self) -> None:
+        """Each program compiles in a thread of its own while the next is traced."""
+        experiment, loop, runtime = self.experiment, self.loop, self.loop.runtime
+        if self.start.step:
+            self._describe()
+        try:
+            self.callbacks.on_start(loop.step)
+            if notice := compilation.enable_cache():
+                self.callbacks.on_notice(notice)
+            began = time.monotonic()
+            programs, params = Programs(experiment), runtime.abstract_state.params
+            evaluate = programs.start("evaluate", lambda: experiment.evaluator.lower(params))
+            advance = programs.start("advance", runtime.lower_advance)
+            state = self._first_state(programs)
+            with runtime.running(state, loop.iteration, self.callbacks.on_warning):
+                compiled = [self.interrupts.wait(program) for program in (advance, evaluate)]
+                self.info["compile_seconds"] = round(time.monotonic() - began, 2)
+                self._record("running")
+                with self.interrupts.deferred():
+                    loop.run(state, *compiled)
+        finally:
+            self.callbacks.on_stop()
+
+    def _first_state(self, programs: Programs) -> LearnerState:
+        """The restored state, with an empty replay if it was saved without one, or a new state."""
+        experiment, restored, self._restored = self.experiment, self._restored, None
+        if restored and not self.start.lacks_replay:
+            self.callbacks.on_compiling()
+            return restored
+        program = programs.start("init", experiment.runtime.lower_init, runs_once=True)
+        self.callbacks.on_compiling()
+        state = experiment.runtime.init(self.interrupts.wait(program), experiment.seeds)
+        if restored:
+            return restored._replace(buffer_state=state.buffer_state)
+        return experiment.warm_started(state)
+
+    def _finish(self, message: str) -> None:
+        diverged = self.loop.status.diverged
+        self._close("failed" if diverged else "finished", message)
         if diverged:
-            raise self.plan.divergence(diverged)
+            raise self.experiment.divergence(diverged)
 
     def _require_shared_folder(self) -> None:
         def look() -> None:
@@ -81,97 +126,29 @@ class Launch:
                     " 0 does. Use a shared file system, or gs://."
                 )
 
-        identity = hosts.gathered(self.info["id"])[0]  # By now process 0 has written it.
-        hosts.agreed(look)
-
-    def _introduce(self) -> None:
-        if resuming_at := f" (resuming at step {self.loop.step:,})" if self.loop.step else "":
-            self._describe()
-        unit = self.plan.config.step_unit.removeprefix("environment ")
-        self.console.table(
-            f"{self.plan.title}, {self.plan.config.total_steps:,} {unit}",
-            {**overview(self.plan), "run_dir": f"{self.directory.path}{resuming_at}"},
-        )
-        for notice in filter(None, [*self.plan.notices, compilation.enable_cache()]):
-            self.console.say(notice)
-
-    def _train(self) -> None:
-        """Each program compiles in a thread of its own while the next is traced."""
-        config, runtime, loop = self.plan.config, self.plan.runtime, self.loop
-        if hosts.leads():
-            loop.sinks = sinks.open_sinks(config, self.directory.path, self.info["id"], loop.step)
-        with self.console.live():
-            self.console.waiting("Compiling...")
-            began = time.monotonic()
-            source, params = Programs(self.plan), runtime.abstract_state.params
-            evaluate = source.start("evaluate", lambda: self.plan.evaluator.lower(params))
-            advance = source.start("advance", runtime.lower_advance)
-            first_state = self._prepare_state(source)
-            summary.prepare_to_draw()
-            state = first_state()
-            with runtime.running(state, loop.iteration, self.console.warn):
-                programs = [self.interrupts.wait(program) for program in (advance, evaluate)]
-                self.info["compile_seconds"] = round(time.monotonic() - began, 2)
-                self._record("running")
-                with self.interrupts.deferred():
-                    loop.run(state, programs[0], programs[1], lambda: self._record("running"))
-
-    def _prepare_state(self, source: Programs) -> Callable[[], LearnerState]:
-        plan, restored, self.start.state = self.plan, self.start.state, None
-        if restored and not self.start.lacks_replay:
-            return lambda: restored
-        program = source.start("init", plan.runtime.lower_init, runs_once=True)
-
-        def first_state() -> LearnerState:
-            state = plan.runtime.init(self.interrupts.wait(program), plan.seeds)
-            if restored:
-                return restored._replace(buffer_state=state.buffer_state)
-            if plan.source:
-                from stoix_like.policies import transfer
-
-                shapes = plan.runtime.members.one(state.params)
-                params = transfer.adopted(plan.source, plan.config, state.params, shapes)
-                return plan.runtime.with_params(state, params)
-            if plan.loader and plan.config.dataset.statistics != "running":
-                return plan.runtime.with_params(state, _with_statistics(state.params, plan.loader))
-            return state
-
-        return first_state
+        identity = hosts.all_gather_json(self.info["id"])[0]  # By now process 0 has written it.
+        hosts.raise_together(look)
 
     def _describe(self) -> None:
-        plan = self.plan
-        self.info.update(provenance.describe(self.command, plan.task, plan.devices))
+        self.info.update(run_info.provenance(self.experiment, self.command))
         self.directory.write_info(self.info)
-        self.directory.write_config(plan.config.as_saved())
+        self.directory.write_config(self.experiment.config.as_saved())
 
     def _record(self, status: str) -> None:
         self._confirm_lock()
-        memory = provenance.peak_memory(self.plan.runtime.mesh.local_devices)
-        for name, peak in memory.items():
+        for name, peak in run_info.peak_memory(self.experiment.runtime.mesh.local_devices).items():
             self.info[name] = max(peak, self.info.get(name, 0))
         if self.loop.saving_seconds:
             self.info["saving_seconds"] = round(self.loop.saving_seconds, 2)
-        diverged = self.loop.standings.to_json()["diverged"]
+        diverged = self.loop.status.to_json()["diverged"]
         self.info.update(status=status, step=self.loop.step, diverged=diverged)
         self.directory.write_info(self.info)
 
     @hosts.leader_only
-    def _close(self, status: str, heading: str, hurried: bool = False) -> None:
+    def _close(self, status: str, message: str, hurried: bool = False) -> None:
         with self.interrupts.deferred():
             self._record(status)
-            for sink in self.loop.sinks:
-                sink.close(succeeded=status == "finished")
+            brief = hurried or (status != "finished" and self.loop.step == self.start.step)
             lines = metrics.read_lines(self.directory.metrics)
-            if lines and not hurried and (status == "finished" or self.loop.step > self.start.step):
-                summary.draw(self.plan, self.directory, lines)
-                self._record(status)
-            self.console.table(
-                heading, summary.rows(self.plan, self.directory, self.command, status, lines)
-            )
-
-
-def _with_statistics(params: Tree, loader: Loader) -> Tree:
-    if (running := getattr(params, "observation_stats", None)) is None:
-        return params
-    fixed = placement.in_place_of(running, Moments.fixed(*loader.statistics))
-    return params._replace(observation_stats=fixed)
+            self.callbacks.on_end(Ending(status, message, lines, brief))
+            self._record(status)  # Drawing may have raised the peak of memory.

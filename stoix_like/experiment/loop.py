@@ -1,7 +1,6 @@
 """The one outer loop: advance the runtime, then log, evaluate and save as each falls due."""
 
 import functools
-import itertools
 import math
 import statistics
 import time
@@ -12,14 +11,13 @@ from jax.stages import Compiled
 
 from stoix_like.config import catalogue
 from stoix_like.core.errors import TaskError
-from stoix_like.core.records import LearnerState
-from stoix_like.experiment.console import Console
-from stoix_like.experiment.plan import Plan
-from stoix_like.experiment.resuming import Start
-from stoix_like.experiment.sinks import Sink
-from stoix_like.runtime import hosts
+from stoix_like.core.types import LearnerState
+from stoix_like.experiment.build import Experiment
+from stoix_like.experiment.callbacks.base import CallbackList
+from stoix_like.experiment.resume import ResumePoint
+from stoix_like.platform import hosts
+from stoix_like.platform.signals import Interrupted, Interrupts, in_background
 from stoix_like.runtime.base import MAX_ITERATIONS
-from stoix_like.runtime.interrupts import Interrupted, Interrupts, in_background
 from stoix_like.storage import metrics
 from stoix_like.storage.checkpoints import CheckpointWriter
 from stoix_like.storage.metrics import Line
@@ -29,68 +27,74 @@ CALL_SECONDS = 0.25  # How long the device works before the host looks at the cl
 
 
 class Loop:
+    """Drives any `Runtime` from a resume point to the end of the run."""
+
     def __init__(
         self,
-        plan: Plan,
+        experiment: Experiment,
         directory: RunDirectory,
-        start: Start,
-        console: Console,
+        start: ResumePoint,
+        callbacks: CallbackList,
         interrupts: Interrupts,
         confirm_lock: Callable[[], None],
     ) -> None:
-        self.plan, self.console, self.interrupts = plan, console, interrupts
+        self.experiment, self.callbacks, self.interrupts = experiment, callbacks, interrupts
         self.step = self.saved_step = start.step
         # Several processes heed a signal only once all know of it, so that they save together.
         self._agreed = interrupts if hosts.count() == 1 else Interrupts()
-        self.standings, self._launched = start.standings, time.monotonic() - start.wall_s
-        self._warned = set(self.standings.diverged)
+        self.status, self._launched = (
+            start.status,
+            time.monotonic() - start.wall_s,
+        )
+        self._warned = set(self.status.diverged)
         self.returns = metrics.evaluation_returns(start.lines)
         self._worst = {k: min(x) for k, x in metrics.returns_of_members(start.lines).items()}
         self.metrics = metrics.MetricsWriter(directory.metrics, start.lines)
-        keep = plan.config.checkpoint
+        keep = experiment.config.checkpoint
         self.writer = CheckpointWriter(directory.checkpoints, keep.keep_last, keep.keep_best)
         self.writer.settle(self.returns)  # A crash may have cut the thinning short.
-        self.sinks: list[Sink] = []
+        self._checkpoints = directory.checkpoints
         self.saving_seconds = 0.0  # For which saves have held training up.
         self._confirm_lock = confirm_lock
-        controls = plan.runtime.controls
-        warmup = np.int32(max(controls.warmup, start.learning_from))
-        plan.runtime.controls = controls._replace(warmup=warmup)
+        warmup = np.int32(max(experiment.runtime.hyperparams.warmup, start.learning_from))
+        self.runtime = experiment.runtime.with_hyperparams(warmup=warmup)
 
     @property
     def wall_s(self) -> float:
+        """The seconds that the run has taken, over all of its launches."""
         return round(time.monotonic() - self._launched, 2)
 
     @property
     def iteration(self) -> int:
-        return self.step // self.plan.runtime.steps_per_iteration
+        """The number of the next iteration."""
+        return self.step // self.runtime.steps_per_iteration
 
     @property
     def reached_return(self) -> bool:
-        goal = self.plan.config.stop_at_return
+        """Whether every living member has just reached `stop_at_return`."""
+        goal = self.experiment.config.stop_at_return
         return goal is not None and self._worst.get(self.step, -math.inf) >= goal
 
     @property
     def finished(self) -> bool:
+        """Whether the run has had its last evaluation."""
         evaluated = self.step in self.returns
-        return self.reached_return or (evaluated and self.step >= self.plan.config.total_steps)
+        return self.reached_return or (
+            evaluated and self.step >= self.experiment.config.total_steps
+        )
 
-    def run(
-        self,
-        state: LearnerState,
-        advance: Compiled,
-        evaluate: Compiled,
-        on_save: Callable[[], None],
-    ) -> None:
+    def run(self, state: LearnerState, advance: Compiled, evaluate: Compiled) -> None:
         """Goes on until the run is finished, a signal comes or a task fails, and saves."""
-        self.state, self._on_save = state, on_save
+        self.state = state
         self._count, self._saved_at = 1, time.monotonic()
         self._origin = (self.step, time.monotonic())
         try:
-            self._attend(evaluate)  # A signal may have cut short the evaluation of this step.
+            self._do_what_is_due(
+                evaluate
+            )  # A signal may have cut short the evaluation of this step.
             while not self.finished:
                 self._advance(advance)
-                self._attend(evaluate)
+                self._do_what_is_due(evaluate)
             self._save()
         except (Interrupted, TaskError) as stop:
             if hosts.count() == 1 or isinstance(stop, Interrupted):  # Else the others do not know.
@@ -104,66 +108,69 @@ class Loop:
             self.saving_seconds += time.monotonic() - began
 
     def _advance(self, program: Compiled) -> None:
-        config, runtime, first = self.plan.config, self.plan.runtime, self.iteration
+        """Iterates for about `CALL_SECONDS`, but never past a step at which something is due."""
+        config, runtime, first = self.experiment.config, self.runtime, self.iteration
         size = runtime.steps_per_iteration
         intervals = (config.eval.every_steps, config.log.every_steps, config.checkpoint.every_steps)
         stops = [(self.step // every + 1) * every for every in intervals if every]
         count = min(self._count, -((self.step - min([config.total_steps, *stops])) // size))
-        warming_up = max(0, int(runtime.controls.warmup) - first)
+        warming_up = max(0, int(runtime.hyperparams.warmup) - first)
         count = min(count, warming_up or count)
 
         self._agreed.check()
         began = time.monotonic()
         self.state, rows = runtime.advance(program, self.state, first, count, self._agreed.check)
         seconds, count = time.monotonic() - began, rows["reward"].shape[-1]
-        self.standings.add(rows, self.step, size, not warming_up, seconds)
+        self.status.add(rows, self.step, size, not warming_up, seconds)
         self._note_divergences()
         self.step += count * size
         # The speed of the warm-up says nothing about the speed of learning.
         fitting = int(np.clip(count * CALL_SECONDS / seconds, 1, MAX_ITERATIONS))
         self._count = 1 if count == warming_up else fitting
 
-    def _attend(self, evaluate: Compiled) -> None:
-        config, size = self.plan.config, self.plan.runtime.steps_per_iteration
+    def _do_what_is_due(self, evaluate: Compiled) -> None:
+        config, size = self.experiment.config, self.runtime.steps_per_iteration
         self._confirm_lock()
         self.writer.raise_if_failed()
-        overdue = self._agree()
+        overdue = self._agree_with_hosts()
         evaluating = self.step >= config.total_steps or self._due(config.eval.every_steps)
         evaluating &= self.step not in self.returns
         if evaluating or self._due(config.log.every_steps):
-            self._log(self.standings.training_lines(size))
+            self._log(self.status.training_lines(size))
         among_best = evaluating and self._evaluate(evaluate)
         if among_best or overdue or self._due(config.checkpoint.every_steps):
             self._save()
         if steps := self.step - self._origin[0]:
             latest = next(reversed(self.returns.values()), None)
             rate = steps / (time.monotonic() - self._origin[1])
-            self.console.progress(self.step, config.total_steps, rate, latest, evaluating)
+            self.callbacks.on_progress(self.step, rate, latest, evaluating)
 
-    def _agree(self) -> bool:
+    def _agree_with_hosts(self) -> bool:
         """Settles all that depends on a process's clock or signals. Tells if a save is overdue."""
-        every = self.plan.config.checkpoint.every_seconds
+        every = self.experiment.config.checkpoint.every_seconds
         own = (
             self._count,
             self.interrupts.received,
             0 < every <= time.monotonic() - self._saved_at,
         )
-        self._count, signal, overdue = hosts.stacked(np.array(own, np.int32)).max(0).tolist()
+        self._count, signal, overdue = (
+            hosts.all_gather_arrays(np.array(own, np.int32)).max(0).tolist()
+        )
         self._agreed.received = self._agreed.received or signal
         return bool(overdue)
 
     def _due(self, every: int) -> bool:
         """Whether the latest iteration reached a multiple of `every`."""
-        size = self.plan.runtime.steps_per_iteration
+        size = self.runtime.steps_per_iteration
         return every > 0 and self.step > 0 and self.step % every < size
 
     def _evaluate(self, program: Compiled) -> bool:
         """Logs an evaluation, and tells whether it earns a place among the best checkpoints."""
-        evaluator = self.plan.evaluator
-        play = functools.partial(evaluator.run, program, self.state.params, self.plan.seeds)
+        evaluator = self.experiment.evaluator
+        play = functools.partial(evaluator.run, program, self.state.params, self.experiment.seeds)
         scores = self._agreed.wait(in_background(play))
         search = {"eval/search": evaluator.mode.search} if evaluator.player.searches else {}
-        lines = {i: x | search for i, x in self.standings.evaluation_lines(scores, self.step)}
+        lines = {i: x | search for i, x in self.status.evaluation_lines(scores, self.step)}
         self._note_divergences()
         self._log(lines)
         returns = [line["eval/return"] for line in lines.values()]
@@ -173,44 +180,46 @@ class Loop:
 
     def _note_divergences(self) -> None:
         """The run goes on for as long as any member does."""
-        diverged = self.standings.diverged
-        if not self.standings.living:
-            raise self.plan.divergence(diverged)
+        diverged = self.status.diverged
+        if not self.status.living:
+            raise self.experiment.divergence(diverged)
         for index in sorted(diverged.keys() - self._warned):
-            self.console.warn(f"{self.plan.about(index, diverged[index])} The others go on.")
+            self.callbacks.on_warning(
+                f"{self.experiment.about_member(index, diverged[index])} The others go on."
+            )
         self._warned = set(diverged)
 
     def _log(self, by_member: dict[int, Line]) -> None:
-        lines, members = [], self.plan.members
+        lines, members = [], self.experiment.members
         for index, values in by_member.items():
             who = {"seed": members[index].seed} | ({"member": index} if members[1:] else {})
             lines.append({"step": self.step, **who, "wall_s": self.wall_s, **values})
         self.metrics.append(lines)
-        for sink, line in itertools.product(self.sinks, lines):
-            sink.write(line)
+        for line in lines:
+            self.callbacks.on_metrics(line)
 
     def _save(self) -> None:
         if self.step == self.saved_step:
             return
-        began, config, runtime = time.monotonic(), self.plan.config, self.plan.runtime
-        self.standings.check(self.state.params, self.step)
+        began, config, runtime = time.monotonic(), self.experiment.config, self.runtime
+        self.status.check(self.state.params, self.step)
         self._note_divergences()
         progress = {
             "wall_s": self.wall_s,
-            **self.standings.to_json(),
-            "learning_from": int(runtime.controls.warmup),
+            **self.status.to_json(),
+            "learning_from": int(runtime.hyperparams.warmup),
             "has_replay": config.checkpoint.replay,
-            "dataset": self.plan.loader and self.plan.loader.position(self.iteration),
+            "dataset": self.experiment.loader and self.experiment.loader.position(self.iteration),
             # With these a checkpoint can be evaluated even away from its run.
             "system": catalogue.system_name(type(runtime.system)),
-            "spec": self.plan.task.spec.to_json(),
+            "spec": self.experiment.task.spec.to_json(),
             "config": config.as_saved(),
         }
-        state = runtime.whole(self.state)
+        state = runtime.gather_state(self.state)
         state = state if config.checkpoint.replay else state._replace(buffer_state=None)
         self._confirm_lock()
         self.metrics.flush()
         self.writer.save(self.step, state, progress, self.returns)
         self.saved_step, self._saved_at = self.step, time.monotonic()
-        self._on_save()
+        self.callbacks.on_checkpoint(self._checkpoints / str(self.step))
         self.saving_seconds += time.monotonic() - began

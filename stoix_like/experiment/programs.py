@@ -12,60 +12,59 @@ import jaxlib
 from jax.stages import Compiled, Lowered
 
 from stoix_like.config import catalogue
-from stoix_like.core.settings import walk
-from stoix_like.experiment.plan import Plan
-from stoix_like.runtime import compilation, cpu, hosts
-from stoix_like.runtime.anakin import Anakin
-from stoix_like.runtime.program_store import ProgramStore
-
-SUITES = ("gymnax", "brax", "probe")  # Whose tasks read no file from outside their package.
-# Settings that are no part of a program. Any other, a new one too, sets programs apart.
-OUTSIDE = (
-    *("seed", "seeds", "num_seeds", "grid", "total_steps", "anneal_steps", "stop_at_return"),
-    *("run_dir", "checkpoint", "log", "eval.every_steps"),
-)
+from stoix_like.core.settings import settings_with
+from stoix_like.experiment.build import Experiment
+from stoix_like.platform import compilation, cpu, hosts
+from stoix_like.platform.program_cache import ProgramCache
+from stoix_like.runtime.anakin.learner import Anakin
 
 
 class Programs:
-    def __init__(self, plan: Plan) -> None:
-        self._store, folder = None, compilation.local_cache()
-        if folder and is_predictable(plan):
-            self._store = ProgramStore(
-                Path(folder, "whole"), plan.devices, compiler(plan), sources(plan)
+    """Starts a run's compilations, through the program cache wherever that is safe."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._cache, folder = None, compilation.local_cache()
+        if folder and is_predictable(experiment):
+            self._cache = ProgramCache(
+                Path(folder, "whole"), experiment.devices, compiler(experiment), sources(experiment)
             )
 
     def start(
         self, name: str, lower: Callable[[], Lowered], runs_once: bool = False
     ) -> "Future[Compiled]":
-        if self._store:
-            return self._store.start(name, lower, runs_once)
+        """Loads or compiles the program in the background. `lower` is called only if needed."""
+        if self._cache:
+            return self._cache.start(name, lower, runs_once)
         return compilation.start(lower(), runs_once)
 
 
-def is_predictable(plan: Plan) -> bool:
-    """Whether `sources` decides the programs. A user's code might read anything."""
-    config, main = plan.config, getattr(sys.modules["__main__"].__spec__, "name", None)
-    system = catalogue.system_name(type(plan.runtime.system))
-    ours = main in (f"systems.{system}", "stoix_like.sweep.worker") and not plan.user_modules
-    simple = isinstance(plan.runtime, Anakin) and not (plan.loader or config.init_from)
-    here = hosts.count() == 1 and plan.devices[0].platform == "cpu"
-    return ours and simple and here and plan.task.spec.suite in SUITES
+def is_predictable(experiment: Experiment) -> bool:
+    """Whether `sources` alone decides the run's programs. A user's code might read anything."""
+    config, main = experiment.config, getattr(sys.modules["__main__"].__spec__, "name", None)
+    system = catalogue.system_name(type(experiment.runtime.system))
+    ours = main in (f"systems.{system}", "stoix_like.sweep.worker") and not experiment.user_modules
+    simple = isinstance(experiment.runtime, Anakin) and not (experiment.loader or config.init_from)
+    here = hosts.count() == 1 and experiment.devices[0].platform == "cpu"
+    return ours and simple and here and catalogue.SUITES[experiment.task.spec.suite].self_contained
 
 
-def compiler(plan: Plan) -> str:
+def compiler(experiment: Experiment) -> str:
+    """A text that changes with everything that decides how a traced program is compiled."""
     variables = sorted(x for x in os.environ.items() if x[0].startswith(("XLA_", "PJRT_", "NPROC")))
     versions = (sys.version, jax.__version__, jaxlib.__version__)
     return repr(
-        (versions, _processor(), len(cpu.cores()), plan.devices, variables, jax.config.values)
+        (versions, _processor(), len(cpu.cores()), experiment.devices, variables, jax.config.values)
     )
 
 
-def sources(plan: Plan) -> str:
-    traced = [f"system.{name}" for name in plan.runtime.system.floats]
-    left_out = tuple(f"{key}." for key in (*OUTSIDE, *traced))
-    settings = [(key, x) for key, x, _ in walk(plan.config) if not f"{key}.".startswith(left_out)]
-    shapes = (traced, plan.runtime.members.shape, plan.runtime.mesh)
-    return repr((settings, shapes, sorted(map(_stamp, _files(plan.task.spec.suite)))))
+def sources(experiment: Experiment) -> str:
+    """A text that changes with everything that decides what is traced: settings and files."""
+    traced = [f"system.{name}" for name in experiment.runtime.system.traced_settings]
+    settings = [
+        x for x in settings_with(experiment.config, "compiled").items() if x[0] not in traced
+    ]
+    shapes = (traced, experiment.runtime.population.shape, experiment.runtime.mesh)
+    return repr((settings, shapes, sorted(map(_stamp, _files(experiment.task.spec.suite)))))
 
 
 def _files(suite: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The one network of an agent: a policy head and a critic head, on one torso or two."""
+"""An agent's one network: a policy head and a critic head, on one torso or on two."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -8,18 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.encoding import blank_observation
+from stoix_like.core.encoding import dummy_observation, view_shape
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
-from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.spaces import Box, Discrete, MultiDiscrete
 from stoix_like.core.system import NetworkConfig
-from stoix_like.networks import layers, torsos
+from stoix_like.core.types import Key, Observation, Tree
+from stoix_like.networks import heads, layers, torsos
 from stoix_like.networks.distributions import Distribution
+from stoix_like.networks.statistics import Normaliser, RunningStatistics
 
 
-class Actor(nn.Module):
-    """The policy alone. Its weights are those of an actor-critic that are not named `critic_*`."""
+class ActorNetwork(nn.Module):
+    """The policy without a critic, and the base of the actor-critics.
+
+    It also knows how its weights are laid out, so that no other code depends on their names.
+    """
 
     config: NetworkConfig
     spec: EnvSpec
@@ -27,10 +31,11 @@ class Actor(nn.Module):
 
     @property
     def roles(self) -> tuple[str, ...]:
-        """Of the torsos. The first feeds the policy, and the last the critic."""
+        """The names of the torsos. The first feeds the policy, and the last the critic."""
         return ("shared",) if self.config.shared else ("actor", "critic")[: 1 + self.has_critic]
 
     def setup(self) -> None:
+        """Makes the torsos, their recurrent layers and the policy head."""
         config, actions = self.config, self.spec.actions
         for role in self.roles:
             setattr(self, f"{role}_torso", torsos.Torso(config, self.spec))
@@ -38,13 +43,13 @@ class Actor(nn.Module):
                 setattr(self, f"{role}_memory", torsos.Memory(config))
         self.action_head: nn.Module
         if isinstance(actions, MultiDiscrete):
-            self.action_head = layers.MultiCategoricalHead(config, actions.sizes)
+            self.action_head = heads.MultiCategoricalHead(config, actions.sizes)
         else:
-            head = layers.GaussianHead if isinstance(actions, Box) else layers.CategoricalHead
+            head = heads.GaussianHead if isinstance(actions, Box) else heads.CategoricalHead
             self.action_head = head(config, actions.size)
 
     def __call__(self, obs: Observation) -> tuple[Distribution, Any]:
-        """The policy at `obs`, and the input of a critic's head."""
+        """The policy at normalised observations, and the features that a critic head takes."""
         features = self.embed(obs)
         if self.config.memory:
             for role, state in self.recur(obs.memory, features).items():
@@ -53,26 +58,32 @@ class Actor(nn.Module):
         return self.action_head(features[self.roles[0]], obs.action_mask), features[self.roles[-1]]
 
     def embed(self, obs: Observation) -> dict[str, Array]:
+        """Each torso's features [..., F], by its role."""
         return {role: getattr(self, f"{role}_torso")(obs) for role in self.roles}
 
     def recur(self, memory: Tree, features: dict[str, Array]) -> dict[str, Array]:
+        """Each recurrent layer's next state, by its role."""
         return {x: getattr(self, f"{x}_memory")(memory[x], features[x]) for x in self.roles}
 
     @nn.nowrap
     def blank_memory(self) -> Tree:
+        """The recurrent states at the start of an episode. None without memory."""
         if not self.config.memory:
             return None
         return {role: jnp.zeros(torsos.memory_width(self.config)) for role in self.roles}
 
     @nn.nowrap
     def recall(self, weights: Tree, obs: Observation) -> Tree:
-        """The memory after `obs`."""
+        """The recurrent states after `obs`. None without memory."""
         network = self.bind(weights)
         return network.recur(obs.memory, network.embed(obs)) if self.config.memory else None
 
     @nn.nowrap
     def unroll(self, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
-        """The memory before and after each of a sequence of steps, from the first step's own."""
+        """The recurrent states before and after each step of `obs` [T, B], or None twice.
+
+        It starts from the first step's own state, and from zeros wherever an episode begins.
+        """
         if not self.config.memory:
             return None, None
 
@@ -87,30 +98,65 @@ class Actor(nn.Module):
 
     @nn.nowrap
     def initial_weights(self, key: Key) -> Tree:
-        def touch_every_layer(network: Actor) -> None:
-            policy, critic = network(blank_observation(self.spec, self.blank_memory()))
+        """Freshly initialised weights for every layer."""
+
+        def touch_every_layer(network: ActorNetwork) -> None:
+            policy, critic = network(dummy_observation(self.spec, self.blank_memory()))
             if callable(critic):
                 critic(jnp.zeros_like(policy.mode()))
 
         return self.init(key, method=touch_every_layer)
 
+    @nn.nowrap
+    def policy_weights(self, weights: Tree) -> Tree:
+        """The part of an actor-critic's `weights` that acting needs, and that an export keeps."""
+        own = (f"{self.roles[0]}_torso", f"{self.roles[0]}_memory", "action_head")
+        return {"params": {name: x for name, x in weights["params"].items() if name in own}}
 
-class ActorValue(Actor):
-    """With a critic of states."""
+    @nn.nowrap
+    def critic_weights(self, weights: Tree) -> Tree:
+        """The rest of `weights`. A shared torso counts as the policy's."""
+        own = self.policy_weights(weights)["params"]
+        return {"params": {name: x for name, x in weights["params"].items() if name not in own}}
+
+    @staticmethod
+    @nn.nowrap
+    def rescale_critic(weights: Tree, rescale: Callable[[Tree], Tree]) -> Tree:
+        """`weights` with `rescale` applied to the critic's last layer, as PopArt needs."""
+        head = weights["params"]["critic_head"]
+        head = {**head, heads.OUTPUT_LAYER: rescale(head[heads.OUTPUT_LAYER])}
+        return {"params": {**weights["params"], "critic_head": head}}
+
+    @nn.nowrap
+    def initial_observation_stats(self) -> RunningStatistics | None:
+        """The statistics that `normalise` takes. None if no part of an observation needs any."""
+        return (
+            None if 0 in view_shape(self.spec) else RunningStatistics.initial(view_shape(self.spec))
+        )
+
+    @nn.nowrap
+    def normalise(self, obs: Observation, stats: RunningStatistics | None) -> Observation:
+        """The observation as this network takes it, with its numeric parts standardised."""
+        return obs if stats is None else Normaliser.of(stats)(obs)
+
+
+class ActorValueNetwork(ActorNetwork):
+    """An actor-critic with a critic of states, V(s)."""
 
     has_critic: ClassVar[bool] = True
 
     def setup(self) -> None:
+        """Adds the value head."""
         super().setup()
-        self.critic_head = layers.ValueHead(self.config)
+        self.critic_head = heads.ValueHead(self.config)
 
     def __call__(self, obs: Observation) -> tuple[Distribution, Array]:
         policy, features = super().__call__(obs)
         return policy, self.critic_head(features)
 
 
-class ActorQ(Actor):
-    """With a critic of states and actions."""
+class ActorQNetwork(ActorNetwork):
+    """An actor-critic with a critic of states and actions, Q(s, a)."""
 
     critic_outputs: int = 1  # Or the number of atoms of a distributional critic.
     has_critic: ClassVar[bool] = True
@@ -124,13 +170,14 @@ class ActorQ(Actor):
         super().__post_init__()
 
     def setup(self) -> None:
+        """Adds the Q head that suits the actions."""
         super().setup()
         config, actions = self.config, self.spec.actions
         self.critic_head: nn.Module
         if isinstance(actions, Discrete):
-            self.critic_head = layers.DiscreteQHead(config, actions.size, self.critic_outputs)
+            self.critic_head = heads.DiscreteQHead(config, actions.size, self.critic_outputs)
         else:
-            self.critic_head = layers.VectorQHead(config, self.critic_outputs)
+            self.critic_head = heads.VectorQHead(config, self.critic_outputs)
 
     def __call__(self, obs: Observation) -> tuple[Distribution, Callable[[Array], Array]]:
         """The policy at `obs`, and a function from its actions to the critic's outputs there.
@@ -145,8 +192,3 @@ class ActorQ(Actor):
             return self.critic_head(features, policy.squash(action))
 
         return policy, q
-
-
-def without_critic(weights: Tree) -> Tree:
-    modules = weights["params"].items()
-    return {"params": {name: x for name, x in modules if not name.startswith("critic_")}}

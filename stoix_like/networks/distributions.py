@@ -1,6 +1,7 @@
-"""Policy distributions. They hide the action type, so that a loss is written once.
+"""Policy distributions. They hide the action type, so that each loss is written once.
 
-Several actions for one state are stacked on a leading axis.
+A distribution is over a batch of states [...]. An action is [...] for one discrete choice and
+[..., D] otherwise, and several actions for each state are stacked on a new first axis.
 """
 
 import math
@@ -10,14 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.records import Key
 from stoix_like.core.sampling import log_gamma
+from stoix_like.core.types import Key
 
 ILLEGAL_LOGIT = -1e9  # Finite, so that differences of log-probabilities are never NaN.
 
 
-def systematic(key: Key, weights: Array, count: int) -> Array:
-    """`count` indices in rising order. Each comes `count` times its weight, rounded up or down."""
+def systematic_resample(key: Key, weights: Array, count: int) -> Array:
+    """Draws `count` indices, in rising order, from `weights` [N].
+
+    Each index comes `count` times its weight, rounded up or down.
+    """
     cumulative = jnp.cumsum(weights)
     # Kept below 1, which rounding could reach, so that an index without weight is never drawn.
     points = jnp.minimum((jax.random.uniform(key) + jnp.arange(count)) / count, 1 - 1e-6)
@@ -26,70 +30,86 @@ def systematic(key: Key, weights: Array, count: int) -> Array:
 
 
 class Distribution(Protocol):
-    def sample(self, key: Key) -> Array: ...
+    """The policy at a batch of states [...]. Its actions are as they are before `squash`."""
 
-    def mode(self) -> Array: ...
+    def sample(self, key: Key) -> Array:
+        """One random action for each state."""
+
+    def mode(self) -> Array:
+        """The most likely action in each state."""
 
     def squash(self, action: Array) -> Array:
-        """The action as the environment and the critic take it."""
+        """The action as the task and the critic take it: tanh(action) if it is continuous."""
 
-    def log_prob(self, action: Array) -> Array: ...
+    def log_prob(self, action: Array) -> Array:
+        """log pi(action | s), as [...]."""
 
-    def entropy(self) -> Array: ...
+    def entropy(self) -> Array:
+        """The entropy in each state, as [...]."""
 
     def smoothed(self, fraction: Array | float) -> "Distribution":
-        """A policy to explore with, under which every legal action is possible."""
+        """The policy mixed with `fraction` of uniform choice, if its actions are discrete."""
 
     def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
-        """Actions and their log masses, to take an expectation over."""
+        """Actions [K, ...] and their log masses [K, ...], to take an expectation over.
+
+        K is the number of actions if they can all be listed, and otherwise `count`.
+        """
 
     def smoothed_candidates(
         self, key: Key, count: int, fraction: Array | float
     ) -> tuple[Array, Array]:
-        """Likewise for the E-step's prior, which is moved a `fraction` towards uniform."""
+        """As `candidates`, for a prior that is moved by `fraction` towards uniform."""
 
     def with_noise(
         self, key: Key, fraction: Array | float, concentration: Array | float
     ) -> "Distribution":
-        """The prior at the root of a search in training."""
+        """The policy mixed with `fraction` of Dirichlet noise, if its actions are discrete."""
 
-    def spread(self, key: Key, count: int) -> Array:
-        """For one state: `count` samples, which cover the policy as evenly as they can."""
+    def stratified_sample(self, key: Key, count: int) -> Array:
+        """`count` samples for one state, which cover the policy as evenly as they can."""
 
-    def favourite(self, actions: Array, weights: Array) -> Array:
-        """For one state: the action that has the most weight."""
+    def weighted_mode(self, actions: Array, weights: Array) -> Array:
+        """For one state, the one of `actions` [N, ...] that has the most of `weights` [N]."""
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
-        """The likelihood that the M-step maximises."""
+        """The log-likelihood [...] that the M-step maximises, given the target policy `old`."""
 
     def kl_from(self, old: Self) -> dict[str, Array]:
         """KL(old || self) by the name of its budget, each [..., constraints]."""
 
 
 class Categorical(NamedTuple):
+    """One discrete choice among A actions, of which some may be illegal."""
+
     log_probs: Array  # [..., A]
     legal: Array  # [..., A] bool
 
     @classmethod
     def from_logits(cls, logits: Array, mask: Array) -> Self:
-        """A state with no legal action is treated as if all were legal."""
+        """Masks logits [..., A]. A state with no legal action is treated as if all were legal."""
         legal = mask | ~mask.any(-1, keepdims=True)
         return cls(jax.nn.log_softmax(jnp.where(legal, logits, ILLEGAL_LOGIT)), legal)
 
     def sample(self, key: Key) -> Array:
+        """An index [...] drawn from the policy."""
         return jax.random.categorical(key, self.log_probs)
 
     def mode(self) -> Array:
+        """The most likely index [...]."""
         return self.log_probs.argmax(-1)
 
     def squash(self, action: Array) -> Array:
+        """An index is played as it is."""
         return action
 
     def log_prob(self, action: Array) -> Array:
+        """log pi(action), as [...]."""
         chosen = action[..., None] == jnp.arange(self.legal.shape[-1])
         return jnp.where(chosen, self.log_probs, 0).sum(-1)
 
     def entropy(self) -> Array:
+        """-sum_a pi(a) log pi(a) over the legal actions, as [...]."""
         return -self._expect(self.log_probs)
 
     def smoothed(self, fraction: Array | float) -> "Categorical":
@@ -104,7 +124,7 @@ class Categorical(NamedTuple):
     def smoothed_candidates(
         self, key: Key, count: int, fraction: Array | float
     ) -> tuple[Array, Array]:
-        """An action that the policy has given up on can still come back."""
+        """Every action under the smoothed policy, so that one it has given up can come back."""
         return self.smoothed(fraction).candidates(key, count)
 
     def with_noise(
@@ -114,16 +134,20 @@ class Categorical(NamedTuple):
         log_gammas = log_gamma(key, concentration, self.legal.shape)
         return self._mixed(Categorical.from_logits(log_gammas, self.legal).log_probs, fraction)
 
-    def spread(self, key: Key, count: int) -> Array:
-        return systematic(key, jnp.exp(self.log_probs), count)
+    def stratified_sample(self, key: Key, count: int) -> Array:
+        """Indices [count], in which each action comes about `count` pi(a) times."""
+        return systematic_resample(key, jnp.exp(self.log_probs), count)
 
-    def favourite(self, actions: Array, weights: Array) -> Array:
+    def weighted_mode(self, actions: Array, weights: Array) -> Array:
+        """The action whose copies in `actions` [N] have the largest total weight."""
         return jnp.bincount(actions, weights, length=len(self.legal)).argmax()
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        """The plain log-probability, as there is nothing to decouple."""
         return self.log_prob(action)
 
     def kl_from(self, old: Self) -> dict[str, Array]:
+        """KL(old || self), as [..., 1]."""
         return {"policy": old._expect(old.log_probs - self.log_probs)[..., None]}
 
     def _mixed(self, log_probs: Array, fraction: Array | float) -> "Categorical":
@@ -140,49 +164,62 @@ class MultiCategorical(NamedTuple):
     each: Categorical  # [..., K, largest size]
 
     def sample(self, key: Key) -> Array:
+        """An index for each choice, [..., K]."""
         return self.each.sample(key)
 
     def mode(self) -> Array:
+        """The most likely index of each choice, [..., K]."""
         return self.each.mode()
 
     def squash(self, action: Array) -> Array:
+        """Indices are played as they are."""
         return action
 
     def log_prob(self, action: Array) -> Array:
+        """The sum of the choices' log-probabilities, as [...]."""
         return self.each.log_prob(action).sum(-1)
 
     def entropy(self) -> Array:
+        """The sum of the choices' entropies, as [...]."""
         return self.each.entropy().sum(-1)
 
     def smoothed(self, fraction: Array | float) -> "MultiCategorical":
+        """Each choice mixed with `fraction` of its uniform distribution."""
         return MultiCategorical(self.each.smoothed(fraction))
 
     def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
-        actions = self.spread(key, count)
+        """`count` samples, and their equal log masses."""
+        actions = self.stratified_sample(key, count)
         return actions, jnp.full(actions.shape[:-1], -math.log(count))
 
     def smoothed_candidates(
         self, key: Key, count: int, fraction: Array | float
     ) -> tuple[Array, Array]:
+        """`count` samples of the smoothed policy, and their equal log masses."""
         return self.smoothed(fraction).candidates(key, count)
 
     def with_noise(
         self, key: Key, fraction: Array | float, concentration: Array | float
     ) -> "MultiCategorical":
+        """Each choice mixed with `fraction` of a Dirichlet draw of its own."""
         return MultiCategorical(self.each.with_noise(key, fraction, concentration))
 
-    def spread(self, key: Key, count: int) -> Array:
+    def stratified_sample(self, key: Key, count: int) -> Array:
+        """Independent samples, [count, ..., K]."""
         log_probs = self.each.log_probs
         return jax.random.categorical(key, log_probs, shape=(count, *log_probs.shape[:-1]))
 
-    def favourite(self, actions: Array, weights: Array) -> Array:
+    def weighted_mode(self, actions: Array, weights: Array) -> Array:
+        """The combination whose copies in `actions` [N, K] have the largest total weight."""
         same = (actions[:, None] == actions).all(-1)
         return actions[(same * weights).sum(-1).argmax()]
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        """The plain log-probability, as there is nothing to decouple."""
         return self.log_prob(action)
 
     def kl_from(self, old: Self) -> dict[str, Array]:
+        """KL(old || self) of each choice, as [..., K]."""
         return {"policy": self.each.kl_from(old.each)["policy"][..., 0]}
 
 
@@ -197,20 +234,24 @@ class SquashedGaussian(NamedTuple):
     scale: Array  # [..., D]
 
     def sample(self, key: Key) -> Array:
+        """u = mean + scale * noise, as [..., D]."""
         return self.mean + self.scale * jax.random.normal(key, self.mean.shape)
 
     def mode(self) -> Array:
+        """The mean of u, [..., D]."""
         return self.mean
 
     def squash(self, action: Array) -> Array:
+        """tanh(u), which lies in [-1, 1]."""
         return jnp.tanh(action)
 
     def log_prob(self, action: Array) -> Array:
+        """log N(u; mean, scale), summed over D."""
         z = (action - self.mean) / self.scale
         return (-0.5 * z**2 - jnp.log(self.scale) - 0.5 * math.log(2 * math.pi)).sum(-1)
 
     def entropy(self) -> Array:
-        """Of tanh(u), by three-point quadrature. That of u would reward an endless scale."""
+        """The entropy of tanh(u), by three-point quadrature. That of u would grow without end."""
         offset = math.sqrt(3) * self.scale
         points = (self.mean - offset, self.mean, self.mean + offset)
         low, middle, high = (2 * (math.log(2) - jnp.logaddexp(u, -u)) for u in points)
@@ -233,20 +274,22 @@ class SquashedGaussian(NamedTuple):
 
         Where tanh saturates the critic is flat, and only this pulls the mean back.
         """
-        actions = self.spread(key, count)
+        actions = self.stratified_sample(key, count)
         log_uniform = -2 * jnp.logaddexp(actions, -actions).sum(-1)  # As a density over u.
         return actions, jax.nn.log_softmax(fraction * (log_uniform - self.log_prob(actions)), 0)
 
     def with_noise(
         self, key: Key, fraction: Array | float, concentration: Array | float
     ) -> "SquashedGaussian":
+        """Unchanged: the samples of a Gaussian all differ already."""
         return self
 
-    def spread(self, key: Key, count: int) -> Array:
-        """A lone pair keeps its own variance, or the scale could never be learnt from it."""
+    def stratified_sample(self, key: Key, count: int) -> Array:
+        """Mirrored samples. A lone pair keeps its own variance, so that the scale is learnt."""
         return self._mirrored(key, count, exact_variance=count > 2)
 
-    def favourite(self, actions: Array, weights: Array) -> Array:
+    def weighted_mode(self, actions: Array, weights: Array) -> Array:
+        """The one of `actions` [N, D] with the largest weight."""
         return actions[weights.argmax()]
 
     def decoupled_log_prob(self, action: Array, old: Self) -> Array:

@@ -8,7 +8,7 @@ import flax.linen as nn
 from jax import Array
 
 from stoix_like.core.errors import UsageError
-from stoix_like.networks.convolution import convolution
+from stoix_like.networks.cpu_kernels import convolution
 
 Settings = Mapping[str, Any]
 
@@ -34,6 +34,7 @@ class StoixTorso(nn.Module):
 
 
 def class_name(settings: Settings) -> str:
+    """The name of the class that a part of Stoix's configuration stands for."""
     return str(settings.get("_target_")).rpartition(".")[2]
 
 

@@ -1,4 +1,4 @@
-"""From an observation of any kind to a vector of features, and the memory that may follow it."""
+"""Torsos, which turn any observation into features, and the recurrent layer that may follow."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from stoix_like.core import user_code
 from stoix_like.core.encoding import parts_of
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError, first_line
-from stoix_like.core.records import Observation
 from stoix_like.core.spaces import Discrete, Image, MultiDiscrete, Numbers
 from stoix_like.core.system import NetworkConfig
+from stoix_like.core.types import Observation
 from stoix_like.networks import layers
-from stoix_like.networks.convolution import convolution
+from stoix_like.networks.cpu_kernels import convolution
 from stoix_like.networks.stoix import StoixTorso
 
 BUILT_IN = {"stoix": StoixTorso}
@@ -23,7 +23,7 @@ LARGE_SIDE, SMALL_SIDE = 64, 6  # In pixels.
 
 
 class Torso(nn.Module):
-    """Numbers, one-hot categories and the features of images, in a row, through an MLP."""
+    """An MLP over the numeric parts, the one-hot categories and a CNN's features of the images."""
 
     config: NetworkConfig
     spec: EnvSpec
@@ -79,11 +79,12 @@ class Memory(nn.Module):
 
 
 def memory_width(config: NetworkConfig) -> int:
+    """The size of the recurrent state, which for an LSTM has its cell and its output."""
     return config.memory_size * (2 if config.memory == "lstm" else 1)
 
 
 def own_module(config: NetworkConfig) -> nn.Module:
-    """The module that `network.module` names: a class, or an instance that was handed over."""
+    """The user's torso that `network.module` names: a class, or an instance given in Python."""
     name = str(config.module)
     if name not in BUILT_IN and ":" not in name:
         raise UsageError(f"network.module={name} is not of the form MODULE:CLASS.")

@@ -8,21 +8,23 @@ import jax
 import numpy as np
 from scipy.special import stdtrit
 
-from stoix_like.config.schema import EnvConfig
-from stoix_like.core.environment import EnvSpec, HostTask
+from stoix_like.config.schema import ActorsConfig, EnvConfig
+from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.records import Tree
+from stoix_like.core.settings import settings_with
 from stoix_like.core.system import Mode, System
-from stoix_like.policies import opening, video
-from stoix_like.policies.request import EvaluateRequest, PlayRequest, acting_settings
+from stoix_like.core.types import Tree
+from stoix_like.platform import compilation, placement
+from stoix_like.platform.signals import Interrupts, in_background
+from stoix_like.policies import video
+from stoix_like.policies.readers import opening
+from stoix_like.policies.request import EvaluateRequest, PlayRequest
 from stoix_like.policies.saved import SavedPolicy
-from stoix_like.runtime import choice, compilation, placement
-from stoix_like.runtime.actors_config import ActorsConfig
+from stoix_like.runtime import factory
 from stoix_like.runtime.evaluator import Evaluator
-from stoix_like.runtime.interrupts import Interrupts, in_background
 
 
-class Stage(NamedTuple):
+class PreparedPolicy(NamedTuple):
     """A saved policy that is ready to play."""
 
     saved: SavedPolicy
@@ -33,7 +35,7 @@ class Stage(NamedTuple):
     seed: int
 
 
-def stage(path: str, request: PlayRequest, devices: int | None = None) -> Stage:
+def stage(path: str, request: PlayRequest, devices: int | None = None) -> PreparedPolicy:
     make_task = opening.task_maker(request, path)
     saved = opening.open_policy(path, request, make_task)
     player, (env, task) = saved.player, make_task(saved.env)
@@ -42,8 +44,10 @@ def stage(path: str, request: PlayRequest, devices: int | None = None) -> Stage:
             f"env={task.spec.id} has {task.spec.signature},"
             f" but the policy is for {player.spec.signature}."
         )
-    if (request.search or request.system) and (not player.searches or isinstance(task, HostTask)):
-        raise UsageError(f"search=true needs an SPO checkpoint and a JAX task, and {path} is not.")
+    if request.search or request.system:
+        if not (isinstance(player, System) and player.searches):
+            raise UsageError(f"search=true needs an SPO checkpoint, and {path} is not one.")
+        player.require_task(task, "search=true needs a JAX task.")
 
     compilation.enable_cache()
     mesh = placement.make_mesh(jax.devices()[:devices])
@@ -51,9 +55,9 @@ def stage(path: str, request: PlayRequest, devices: int | None = None) -> Stage:
     episodes = request.episodes or saved.evaluation.episodes
     cap = request.max_steps or saved.evaluation.max_steps
     seed = saved.seed if request.seed is None else request.seed
-    params = jax.device_put(saved.params, placement.everywhere(mesh))
-    evaluator = choice.evaluator(player, task, mesh, episodes, mode, cap, ActorsConfig())
-    return Stage(saved, env, task.spec, evaluator, params, seed)
+    params = jax.device_put(saved.params, placement.replicated(mesh))
+    evaluator = factory.make_evaluator(player, task, mesh, episodes, mode, cap, ActorsConfig())
+    return PreparedPolicy(saved, env, task.spec, evaluator, params, seed)
 
 
 def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
@@ -68,7 +72,7 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
     returns, rate = scores.returns, scores.success_rate
     if not np.isfinite(returns).all():
         raise RunError(f"the return of episode {np.isfinite(returns).argmin()} is not finite.")
-    searched = acting_settings(player.config) if isinstance(player, System) else {}
+    searched = settings_with(player.config, "acting") if isinstance(player, System) else {}
     return {
         "system": saved.system,
         "env": spec.id,

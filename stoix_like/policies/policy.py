@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from stoix_like.core import spaces
-from stoix_like.core.encoding import in_own_units, observe, pick
+from stoix_like.core.encoding import decode_action, encode_observation, pick
 from stoix_like.core.errors import UsageError
-from stoix_like.core.records import Key, Observation, Tree
 from stoix_like.core.system import Mode
+from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.policies.saved import SavedPolicy
 
 
@@ -50,12 +50,12 @@ class Policy:
         xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in inputs) else np
         if action_mask is not None:
             self._check_mask(np.shape(action_mask), batch)
-        obs = observe(spec, observation, action_mask, np.zeros(batch, np.int32), xp)
+        obs = encode_observation(spec, observation, action_mask, np.zeros(batch, np.int32), xp)
         if self.recurrent:
             obs = obs._replace(memory=self._memory_for(batch, traced=xp is jnp))
         seed = jax.random.PRNGKey(key) if isinstance(key, int | np.integer) else key
         action, self._memory = self._decide(key is None, self._params, obs, seed)
-        action = in_own_units(spec.actions, xp.asarray(action), xp)
+        action = decode_action(spec.actions, xp.asarray(action), xp)
         if xp is jnp:
             return action
         dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64

@@ -11,20 +11,22 @@ import numpy as np
 
 from stoix_like.config import catalogue
 from stoix_like.core import spaces
-from stoix_like.core.encoding import revealed
+from stoix_like.core.encoding import decode_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.recordings import Episode
-from stoix_like.core.records import Observation
 from stoix_like.core.settings import setting
+from stoix_like.core.types import Observation
 from stoix_like.policies import evaluation
 from stoix_like.policies.request import PlayRequest
-from stoix_like.runtime.evaluator import Moves
+from stoix_like.runtime.evaluator import Transitions
 
 
 @dataclass(frozen=True)
 class NewDataset:
-    name: str | None = setting(None, "The id to write, such as `dataset=pendulum/expert-v0`.")
+    name: str | None = setting(
+        None, "The id to write, such as `dataset=pendulum/expert-v0`.", text=True
+    )
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,14 @@ def record(path: str, request: RecordRequest) -> dict[str, Any]:
             yield episode
 
     with contextlib.closing(evaluator):
-        episodes = _episodes(evaluator.transcribe(params, seed), spec, evaluator.cap)
+        episodes = _episodes(evaluator.transitions(params, seed), spec, evaluator.cap)
         minari.write(name, folder, spec, env.kwargs, about, counted(episodes))
     facts = {"dataset": name, "path": str(folder), "env": spec.id, "step": saved.step, "seed": seed}
     scores = {"mean_return": float(np.mean(returns)), "returns": returns, "lengths": lengths}
     return facts | scores | {"notes": list(saved.notes)}
 
 
-def _episodes(moves: Iterator[Moves], spec: EnvSpec, cap: int) -> Iterator[Episode]:
+def _episodes(moves: Iterator[Transitions], spec: EnvSpec, cap: int) -> Iterator[Episode]:
     """In the order of their numbers, whichever ends first."""
     seen, played = collections.defaultdict(list), collections.defaultdict(list)
     ended, following = set(), 0
@@ -89,5 +91,10 @@ def _episode(spec: EnvSpec, obs: Observation, *steps: np.ndarray) -> Episode:
     dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
     masks: Any = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
     return Episode(
-        revealed(spec, obs), actions.astype(dtype), rewards, terminations, truncations, masks
+        decode_observation(spec, obs),
+        actions.astype(dtype),
+        rewards,
+        terminations,
+        truncations,
+        masks,
     )

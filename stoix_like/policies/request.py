@@ -1,6 +1,5 @@
 """What a user can say about which policy to open, and how."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,25 +7,25 @@ from etils.epath import Path
 
 from stoix_like.config.schema import MAX_EPISODES, MAX_SEED, Precision
 from stoix_like.core.errors import UsageError, unknown
-from stoix_like.core.settings import group, setting, walk
-from stoix_like.core.system import System, SystemConfig
+from stoix_like.core.settings import free_keys, setting, settings_with
+from stoix_like.core.system import System
 
 
 @dataclass(frozen=True)
 class OtherEnv:
     name: str = setting("", "Another task with the same spaces. Default: the policy's own.")
-    kwargs: dict[str, Any] = group("For the suite's constructor: `env.kwargs.X=`.")
+    kwargs: dict[str, Any] = free_keys("For the suite's constructor: `env.kwargs.X=`.")
     precision: Precision | None = setting(None, "Of the simulator. Default: as in training.")
 
 
 @dataclass(frozen=True)
 class Request:
-    checkpoint: str | None = setting(None, "`last` (the default), `best` or a step.")
+    checkpoint: str | None = setting(None, "`last` (the default), `best` or a step.", text=True)
     member: int | None = setting(None, "Of a population, counted from 0. Default: 0.", least=0)
     ema: bool = setting(True, "Use the moving average of the weights, where the run kept one.")
     allow: tuple[str, ...] = setting((), "Modules of yours that the policy may have imported.")
     env: OtherEnv = OtherEnv()
-    network: dict[str, Any] = group("For a checkpoint without settings: `network.activation=`.")
+    network: dict[str, Any] = free_keys("For a checkpoint without settings: `network.activation=`.")
 
     def search_settings(self, system: type[System]) -> dict[str, Any]:
         return {}
@@ -79,7 +78,7 @@ class PlayRequest(Request):
     )
     greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
     search: bool = setting(False, "Score the searching agent instead of its bare network (SPO).")
-    system: dict[str, Any] = group("Search settings: `system.num_particles=64`.")
+    system: dict[str, Any] = free_keys("Search settings: `system.num_particles=64`.")
     max_steps: int | None = setting(
         None, "Cap on an episode's length, as `eval.max_steps`.", least=1
     )
@@ -91,7 +90,7 @@ class PlayRequest(Request):
             name = system.Config.name or system.__name__
             raise UsageError(f"{asked} needs a system that searches, and {name} does not.")
         for key in self.system:
-            if key not in (known := acting_settings(system.Config())):
+            if key not in (known := settings_with(system.Config(), "acting")):
                 raise unknown("search setting", f"system.{key}", (f"system.{x}" for x in known))
             if not self.search:
                 raise UsageError(
@@ -102,8 +101,6 @@ class PlayRequest(Request):
 
 @dataclass(frozen=True)
 class EvaluateRequest(PlayRequest):
-    video: str | None = setting(None, "Film the first episode into a .gif, .mp4 or .html file.")
-
-
-def acting_settings(config: SystemConfig) -> Mapping[str, Any]:
-    return {key: value for key, value, declared in walk(config) if declared.get("acting")}
+    video: str | None = setting(
+        None, "Film the first episode into a .gif, .mp4 or .html file.", text=True
+    )

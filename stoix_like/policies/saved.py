@@ -1,5 +1,6 @@
 """A trained policy in one form, whichever kind of folder it was found in."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,43 +12,48 @@ from jax import Array
 from stoix_like.config.schema import EnvConfig, EvalConfig
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
-from stoix_like.core.records import Key, Observation, Tree
-from stoix_like.core.simulator import World
+from stoix_like.core.simulator import WorldModel
 from stoix_like.core.system import Mode, NetworkConfig, Player
-from stoix_like.networks.actor_critic import Actor, without_critic
+from stoix_like.core.types import Key, Observation, Tree
+from stoix_like.networks.actor_critic import ActorNetwork
 from stoix_like.networks.distributions import Distribution
-from stoix_like.networks.statistics import Moments, Normaliser
-from stoix_like.rl.actor_critic import choose
-from stoix_like.storage import layout
+from stoix_like.networks.statistics import Normaliser, RunningStatistics
+from stoix_like.rl.actor_critic import select_action
+from stoix_like.storage import trees
 
 
-class BareParams(NamedTuple):
+class PolicyOnlyParams(NamedTuple):
     weights: Tree
     normaliser: Normaliser | None
 
 
-class BarePlayer(Player):
+class PolicyOnlyPlayer(Player):
     """A policy's network, without the system that trained it."""
 
     def __init__(self, network: NetworkConfig, spec: EnvSpec) -> None:
-        self.spec, self.network = spec, Actor(network, spec)
+        self.spec, self.network = spec, ActorNetwork(network, spec)
 
-    def policy(self, params: BareParams, obs: Observation) -> Distribution:
+    def policy(self, params: PolicyOnlyParams, obs: Observation) -> Distribution:
         return self.network.bind(params.weights)(self._input(params, obs))[0]
 
     def act(
-        self, params: BareParams, obs: Observation, key: Key, mode: Mode, world: World | None
+        self,
+        params: PolicyOnlyParams,
+        obs: Observation,
+        key: Key,
+        mode: Mode,
+        world: WorldModel | None,
     ) -> tuple[Array, Tree]:
         policy = self.policy(params, obs)
-        return policy.squash(choose(policy, key, mode)), None
+        return policy.squash(select_action(policy, key, mode)), None
 
     def blank_memory(self) -> Tree:
         return self.network.blank_memory()
 
-    def recall(self, params: BareParams, obs: Observation, mode: Mode) -> Tree:
+    def recall(self, params: PolicyOnlyParams, obs: Observation, mode: Mode) -> Tree:
         return self.network.recall(params.weights, self._input(params, obs))
 
-    def _input(self, params: BareParams, obs: Observation) -> Observation:
+    def _input(self, params: PolicyOnlyParams, obs: Observation) -> Observation:
         return obs if params.normaliser is None else params.normaliser(obs)
 
 
@@ -58,13 +64,15 @@ class Network:
     config: NetworkConfig
     weights: Tree  # With the critic's, where it is known what they mean.
     normaliser: Normaliser | None = None
-    observation_stats: Moments | None = None  # What a run would go on from.
-    value_stats: Moments | None = None
+    observation_stats: RunningStatistics | None = None  # What a run would go on from.
+    value_stats: RunningStatistics | None = None
     critic_settings: dict[str, Any] = field(default_factory=dict)  # What that critic depends on.
 
-    def bare(self, spec: EnvSpec) -> tuple[BarePlayer, BareParams]:
-        params = BareParams(without_critic(self.weights), self.normaliser)
-        return BarePlayer(self.config, spec), params
+    def bare(self, spec: EnvSpec) -> tuple[PolicyOnlyPlayer, PolicyOnlyParams]:
+        player = PolicyOnlyPlayer(self.config, spec)
+        return player, PolicyOnlyParams(
+            player.network.policy_weights(self.weights), self.normaliser
+        )
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,16 @@ class SavedPolicy:
     evaluation: EvalConfig = EvalConfig()
     notes: tuple[str, ...] = ()  # What was assumed or passed over, which the user must be told.
 
+    def inherited_settings(self, system: str) -> dict[str, Any]:
+        """Those under which the weights mean what they did. Another system keeps its own critic."""
+        network = self.require_network("init_from")
+        settings = dataclasses.asdict(network.config)
+        of_system = {"normalise_observations": network.observation_stats is not None}
+        if self.system == system and network.critic_settings:
+            return {"network": settings, "system": of_system | network.critic_settings}
+        del settings["critic_head"]
+        return {"network": settings, "system": of_system}
+
     def require_network(self, purpose: str) -> Network:
         if self.network is None:
             raise UsageError(
@@ -88,13 +106,13 @@ class SavedPolicy:
         return self.network
 
 
-def stats_behind(normaliser: Normaliser, batches: float) -> Moments:
-    return Moments._make(
+def stats_behind(normaliser: Normaliser, batches: float) -> RunningStatistics:
+    return RunningStatistics._make(
         (np.array(batches, np.float32), normaliser.mean, np.square(normaliser.std))
     )
 
 
-def weight_shapes(network: Actor) -> Tree:
+def weight_shapes(network: ActorNetwork) -> Tree:
     return jax.eval_shape(network.initial_weights, np.zeros(2, np.uint32))
 
 
@@ -105,7 +123,7 @@ def one_copy(array: np.ndarray, rank: int) -> np.ndarray:
 
 def fitted(found: Tree, wanted: Tree, where: Path, spec: EnvSpec) -> Tree:
     """Someone else's arrays in the form of `wanted`, or a refusal that names both shapes."""
-    arrays, shapes = layout.by_path(found), layout.by_path(wanted)
+    arrays, shapes = trees.by_path(found), trees.by_path(wanted)
     for path in sorted(set(shapes) ^ set(arrays)):
         fault = f"lacks {path}" if path in shapes else f"has {path}, which no known layer explains"
         raise UsageError(f"{where} {fault}.")

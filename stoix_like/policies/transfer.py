@@ -1,28 +1,15 @@
 """`init_from`: a new run takes its network, weights and statistics from a trained policy."""
 
-import dataclasses
-from typing import Any
-
 import jax
 
 from stoix_like.config.schema import RunConfig
 from stoix_like.core.errors import UsageError
-from stoix_like.core.records import Tree
+from stoix_like.core.types import Tree
+from stoix_like.networks.actor_critic import ActorNetwork
+from stoix_like.platform import placement
 from stoix_like.policies.saved import SavedPolicy
-from stoix_like.rl.learner import Params
-from stoix_like.runtime import placement
-from stoix_like.storage import layout
-
-
-def inherited_settings(source: SavedPolicy, system: str) -> dict[str, Any]:
-    """Those under which the weights mean what they did. Another system keeps its own critic."""
-    network = source.require_network("init_from")
-    settings = dataclasses.asdict(network.config)
-    of_system = {"normalise_observations": network.observation_stats is not None}
-    if source.system == system and network.critic_settings:
-        return {"network": settings, "system": of_system | network.critic_settings}
-    del settings["critic_head"]
-    return {"network": settings, "system": of_system}
+from stoix_like.rl.params import Params
+from stoix_like.storage import trees
 
 
 def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
@@ -35,7 +22,10 @@ def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
     if (network.observation_stats is None) != (shapes.observation_stats is None):
         had = str(network.observation_stats is not None).lower()
         raise UsageError(f"{name} has system.normalise_observations={had}.")
-    ours, theirs = (_shapes(x, critic=False) for x in (shapes.ac_params, network.weights))
+    ours = _shapes(
+        ActorNetwork(config.network, source.player.spec).policy_weights(shapes.ac_params)
+    )
+    theirs = _shapes(network.bare(source.player.spec)[1].weights)
     for path in sorted({*ours, *theirs}):
         if ours.get(path) != theirs.get(path):
             raise UsageError(
@@ -54,31 +44,28 @@ def adopted(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Param
     """
     network = source.require_network("init_from")
     critic = _critic_fits(source, config, shapes)
-    modules = {
-        name: module
-        if name.startswith("critic_") and not critic
-        else network.weights["params"][name]
-        for name, module in jax.device_get(fresh.ac_params["params"]).items()
-    }
-    copies = [name for name, x in fresh._asdict().items() if name.endswith("ac_params") and x]
-    params = fresh._replace(
-        **dict.fromkeys(copies, {"params": modules}),  # noqa: RUF024  Each is copied below.
+    own, weights = ActorNetwork(config.network, source.player.spec), network.weights
+    of_critic = own.critic_weights(weights if critic else jax.device_get(fresh.ac_params))
+    weights = {"params": own.policy_weights(weights)["params"] | of_critic["params"]}
+    params = fresh.map_weights(lambda _: weights)._replace(
         observation_stats=network.observation_stats,
         value_stats=network.value_stats if critic else fresh.value_stats,
     )
-    return placement.in_place_of(fresh, params)
+    return placement.place_like(fresh, params)
 
 
 def _critic_fits(source: SavedPolicy, config: RunConfig, ours: Params) -> bool:
     network = source.require_network("init_from")
-    settings = network.critic_settings
+    settings, critic = (
+        network.critic_settings,
+        ActorNetwork(config.network, source.player.spec).critic_weights,
+    )
     return (
         source.system == config.system.name
         and all(getattr(config.system, key, None) == value for key, value in settings.items())
-        and _shapes(network.weights, critic=True) == _shapes(ours.ac_params, critic=True)
+        and _shapes(critic(network.weights)) == _shapes(critic(ours.ac_params))
     )
 
 
-def _shapes(weights: Tree, critic: bool) -> dict[str, tuple[int, ...]]:
-    leaves = layout.by_path(weights["params"]).items()
-    return {path: x.shape for path, x in leaves if path.startswith("critic_") == critic}
+def _shapes(weights: Tree) -> dict[str, tuple[int, ...]]:
+    return {path: x.shape for path, x in trees.by_path(weights["params"]).items()}

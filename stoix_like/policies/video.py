@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from stoix_like.core.environment import Camera
 from stoix_like.core.errors import UsageError, require_extra
-from stoix_like.core.records import Observation
-from stoix_like.runtime.evaluator import Scene
+from stoix_like.core.types import Observation
+from stoix_like.runtime.evaluator import Frame
 from stoix_like.storage import files
 
 MAX_FRAMES, MAX_RATE = 2000, 50  # Browsers slow down a GIF with more frames a second.
@@ -36,7 +36,7 @@ def destination(text: str) -> Path:
     return path
 
 
-def write(path: Path, camera: Camera | None, scenes: Iterator[Scene]) -> None:
+def write(path: Path, camera: Camera | None, scenes: Iterator[Frame]) -> None:
     """A task without a camera is shown as the agent observes it."""
     rate, kind = camera.steps_per_second if camera else _PLAIN_RATE, path.suffix.lower()
     if kind == ".html":

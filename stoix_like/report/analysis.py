@@ -2,11 +2,15 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoix_like.report import normalisation, selection, statistics
+from stoix_like.core.errors import UsageError, unknown
+from stoix_like.core.suite import same_task
+from stoix_like.report import selection, statistics
 from stoix_like.report.results import Result
 from stoix_like.report.selection import Candidate
 from stoix_like.report.statistics import Estimate
@@ -23,7 +27,7 @@ class Analysis:
         self.systems = sorted({system for system, _ in self.ranking})
         self.envs = sorted({env for _, env in self.ranking})
         self.scales = {
-            env: normalisation.scale_of([x for x in results if x.env == env], bounds.get(env))
+            env: scale_of([x for x in results if x.env == env], bounds.get(env))
             for env in self.envs
         }
         normalised = {key: self._normalised(best) for key, (best, *_) in self.ranking.items()}
@@ -88,3 +92,39 @@ def learning_curve(candidate: Candidate, against: str) -> tuple[np.ndarray, Esti
     places = places[np.unique(np.linspace(0, len(places) - 1, 200).round().astype(int))]
     returns = np.stack([np.interp(places, *curve) for curve in curves], -1)
     return places, statistics.estimate(statistics.iqm, [returns])
+
+
+class Scale(NamedTuple):
+    low: float
+    high: float
+    given: bool  # Or else observed.
+
+    def __call__(self, result: Result) -> float | None:
+        """A seed that diverged counts as 0: to leave it out would flatter its system."""
+        if result.score is None:
+            return 0.0 if result.status == "diverged" else None
+        return (result.score - self.low) / ((self.high - self.low) or 1)
+
+
+def scale_of(results: Sequence[Result], bounds: Sequence[float] | None) -> Scale:
+    """Without `bounds`: the lowest mean return that any run logged, and the best final score."""
+    if bounds:
+        return Scale(bounds[0], bounds[1], given=True)
+    scored = [result for result in results if result.score is not None]
+    scores = [x.score for x in scored if x.score is not None] or [0.0]
+    names = ("train/return", "eval/return")
+    logged = (line.get(name) for x in scored for line in x.lines for name in names)
+    return Scale(min([*scores, *(x for x in logged if x is not None)]), max(scores), given=False)
+
+
+def checked_bounds(given: Mapping[str, Any], envs: Sequence[str]) -> dict[str, list[float]]:
+    """By the tasks' ids."""
+    bounds: dict[str, list[float]] = {}
+    for name, pair in given.items():
+        if not (matches := [env for env in envs if same_task(str(name), env)]):
+            raise unknown("task in the bounds:", str(name), envs)
+        numbers = isinstance(pair, list) and all(type(x) in (int, float) for x in pair)
+        if not (numbers and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf):
+            raise UsageError(f"the bounds of {name} must be [LOW, HIGH], not {pair}.")
+        bounds |= {env: [float(pair[0]), float(pair[1])] for env in matches}
+    return dict(sorted(bounds.items()))

@@ -10,8 +10,10 @@ from typing import Any, Literal
 from etils.epath import Path
 
 from stoix_like.config import population
+from stoix_like.config.schema import RunConfig
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.settings import as_typed, dotted
+from stoix_like.core.settings import flatten_keys, format_value, settings_with
+from stoix_like.core.system import SystemConfig
 from stoix_like.storage import files, metrics
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
@@ -19,9 +21,6 @@ from stoix_like.storage.run_directory import RunDirectory
 Status = Literal["finished", "diverged", "failed", "unfinished", "missing"]
 
 MAX_DEPTH = 3  # At which runs and sweeps are looked for in a folder.
-# These do not make a run another method.
-_INCIDENTAL = ("seed", "num_seeds", "grid", "anneal_steps", "preset", "network.name")
-_INCIDENTAL += ("eval.e", "eval.max", "checkpoint.", "log.", "actors.", "dataset.download")  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Result:
 
 
 def in_words(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={as_typed(value)}" for key, value in settings.items())
+    return " ".join(f"{key}={format_value(value)}" for key, value in settings.items())
 
 
 def collect(folders: Sequence[Path]) -> list[Result]:
@@ -76,7 +75,7 @@ def of_run(run: RunDirectory) -> list[Result]:
         results = []
         for index, member in enumerate(population.members_in(saved)):
             who = (saved["system"]["name"], saved["env"]["name"], member.settings, member.seed)
-            config = dict(dotted(saved)) | member.settings
+            config = dict(flatten_keys(saved)) | member.settings
             result = Result(*who, index, run.path, "finished", config=config)
             own = run.member(index).read_info() if run.member(0).path.exists() else info
             result = dataclasses.replace(result, lines=lines.get(index, []))
@@ -153,9 +152,11 @@ def _told_apart(results: list[Result]) -> Iterator[Result]:
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.system, result.env, result.label].append(result)
+    schema = RunConfig(system=SystemConfig())
+    incidental = tuple(f"{key}." for key in settings_with(schema, "defines_method", False))
     for group in groups.values():
         configs = [result.config for result in group if result.config]
-        keys = sorted({key for x in configs for key in x if not key.startswith(_INCIDENTAL)})
+        keys = sorted({key for x in configs for key in x if not f"{key}.".startswith(incidental)})
         keys = [key for key in keys if any(x.get(key) != configs[0].get(key) for x in configs)]
         for result in group:
             own = {key: result.config[key] for key in keys if key in result.config}

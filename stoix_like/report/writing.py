@@ -7,8 +7,8 @@ from typing import Any
 from etils.epath import Path
 
 from stoix_like.core.errors import UsageError
-from stoix_like.report import figures, normalisation, page, results, tables
-from stoix_like.report.analysis import Analysis
+from stoix_like.report import figures, page, results, tables
+from stoix_like.report.analysis import Analysis, checked_bounds
 from stoix_like.storage import files
 
 
@@ -21,7 +21,7 @@ def write(folders: Sequence[Path], out: Path, bounds: Mapping[str, Any]) -> dict
         for plan in planned
         for k, x in files.read_document(plan)["jobs"][-1]["settings"]["bounds"].items()
     }
-    known |= normalisation.checked_bounds(bounds, sorted({result.env for result in found}))
+    known |= checked_bounds(bounds, sorted({result.env for result in found}))
     with files.failing_as(f"out={out} cannot be written", UsageError):
         files.made(out)
     analysis = Analysis(found, known)

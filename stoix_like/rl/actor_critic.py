@@ -5,54 +5,75 @@ from typing import Any, TypeVar
 from jax import Array
 
 from stoix_like.core.environment import EnvSpec
-from stoix_like.core.records import Agent, Key, Observation, Rollout, Tree
 from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
-from stoix_like.networks.actor_critic import Actor, ActorValue
+from stoix_like.core.types import Agent, Key, Observation, Rollout, Tree
+from stoix_like.networks.actor_critic import ActorNetwork, ActorValueNetwork
 from stoix_like.networks.distributions import Distribution
-from stoix_like.networks.statistics import normalised
 from stoix_like.rl.duals import DualConfig, Duals
-from stoix_like.rl.learner import Optimiser, Params
+from stoix_like.rl.optimiser import Optimiser
+from stoix_like.rl.params import Params
 
 C = TypeVar("C", bound=SystemConfig)
 
 
 class ActorCritic(System[C]):
-    """A system whose `params` are `Params` for its `network`.
+    """A system with the built-in network, so that a subclass needs only `act` and `learn`.
 
-    That is all it takes for memory, running statistics, `init_from` and exports. The network has a
-    critic of states, unless a subclass puts another in its place.
+    Its `params` are `Params`, and it gets memory, running statistics, `init_from` and exports. Its
+    `network` has a critic of states, unless a subclass puts another in its place.
     """
 
     def __init__(self, config: C, network: NetworkConfig, spec: EnvSpec, num_envs: int) -> None:
+        """Adds the network that the `network.*` settings describe."""
         super().__init__(config, network, spec, num_envs)
-        self.network: Actor = ActorValue(network, spec)
+        self.network: ActorNetwork = ActorValueNetwork(network, spec)
 
     def init(self, key: Key) -> Agent:
+        """The new agent. With a `DualConfig` it has duals and a target network."""
         config, spec = self.config, self.spec
         duals = Duals.of(config, spec) if isinstance(config, DualConfig) else None
-        params = Params.initial(self.network.initial_weights(key), duals, config, spec)
+        params = Params.initial(self.network.initial_weights(key), duals, config, self.network)
         return Agent(params, Optimiser(config).init(params))
 
     def acting_weights(self, params: Params, mode: Mode) -> Tree:
+        """The copy of the weights that acts in this mode."""
         return params.acting(mode)
 
     def forward(self, params: Params, weights: Tree, obs: Observation) -> tuple[Distribution, Any]:
-        """The policy and the critic's output (V, or Q as a function) for raw observations."""
-        return self.network.bind(weights)(normalised(obs, params.observation_stats))
+        """Runs the network on raw observations.
+
+        Args:
+            params: For the observation statistics.
+            weights: The copy to run, such as `params.ac_params` or the argument of a loss.
+            obs: Observations with any batch axes [...].
+
+        Returns:
+            The policy, and the critic's output in standard units: V [...], or Q as a function.
+        """
+        return self.network.bind(weights)(self.network.normalise(obs, params.observation_stats))
 
     def policy(self, params: Params, obs: Observation, mode: Mode) -> Distribution:
+        """The policy to act with at raw observations [...], from the weights that suit `mode`."""
         return self.forward(params, self.acting_weights(params, mode), obs)[0]
 
     def blank_memory(self) -> Tree:
+        """The network's recurrent state at the start of an episode, or None."""
         return self.network.blank_memory()
 
     def recall(self, params: Params, obs: Observation, mode: Mode) -> Tree:
-        obs = normalised(obs, params.observation_stats)
+        """The network's recurrent state after one raw observation, or None."""
+        obs = self.network.normalise(obs, params.observation_stats)
         return self.network.recall(self.acting_weights(params, mode), obs)
 
+    def unroll_memory(self, params: Params, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
+        """The recurrent states before and after each of the raw observations [T, B]."""
+        return self.network.unroll(weights, self.network.normalise(obs, params.observation_stats))
+
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
+        """Updates the observation statistics with a rollout [T, B]."""
         return agent._replace(params=agent.params.with_observations(rollout.obs))
 
 
-def choose(policy: Distribution, key: Key, mode: Mode) -> Array:
+def select_action(policy: Distribution, key: Key, mode: Mode) -> Array:
+    """An action for each of the policy's states: its mode if `mode` is greedy, else a sample."""
     return policy.mode() if mode.greedy else policy.sample(key)

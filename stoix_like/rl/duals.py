@@ -15,10 +15,10 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from stoix_like.core.environment import EnvSpec
-from stoix_like.core.records import Metrics
 from stoix_like.core.settings import setting
 from stoix_like.core.spaces import Box
 from stoix_like.core.system import SystemConfig
+from stoix_like.core.types import Metrics
 from stoix_like.networks.distributions import Distribution
 
 RAW_FLOOR = -18.0
@@ -26,25 +26,37 @@ RAW_FLOOR = -18.0
 
 @dataclass(frozen=True)
 class DualConfig(SystemConfig):
+    """The KL budgets, and how their dual variables are learnt."""
+
     epsilon: float = setting(0.1, "KL budget of the E-step.", above=0)
     epsilon_policy: float = setting(0.01, "KL budget of a categorical policy's M-step.", above=0)
     epsilon_mean: float = setting(0.02, "KL budget of a Gaussian policy's mean.", above=0)
     epsilon_scale: float = setting(1e-3, "KL budget of a Gaussian policy's scale.", above=0)
-    per_dimension: bool = setting(True, "Give each action dimension the whole of those budgets.")
-    initial_temperature: float = setting(0.3, "The temperature at the start.", above=0)
-    initial_alpha: float = setting(1.0, "Each alpha at the start.", above=0)
-    dual_learning_rate: float = setting(0.03, "Adam step size of the duals.", least=0)
+    per_dimension: bool = setting(
+        True, "Apply the M-step's budgets to each action dimension, not to their sum."
+    )
+    initial_temperature: float = setting(0.3, "The E-step's temperature at the start.", above=0)
+    initial_alpha: float = setting(1.0, "The M-step's Lagrange multipliers at the start.", above=0)
+    dual_learning_rate: float = setting(
+        0.03, "Adam step size of the temperature and the alphas.", least=0
+    )
 
 
 class Duals(NamedTuple):
-    """Despite the customary names these are not logarithms: a dual is softplus(raw) + 1e-8."""
+    """The E-step's temperature and the M-step's alphas.
+
+    Despite the customary names the fields are not logarithms: a dual is softplus(raw) + 1e-8.
+    """
 
     log_temperature: Array  # [1]
     log_alpha: Array  # [constraints]: a KL for each choice, or a Gaussian's means, then scales
 
     @classmethod
     def initial(cls, temperature: Array | float, alpha: Array | float, constraints: int) -> Self:
+        """Duals with these values, and `constraints` alphas."""
+
         def raw(value: Array | float) -> Array:
+            """The inverse of softplus."""
             return value + jnp.log(-jnp.expm1(-value))
 
         return cls(
@@ -54,7 +66,7 @@ class Duals(NamedTuple):
 
     @classmethod
     def of(cls, config: DualConfig, spec: EnvSpec) -> Self:
-        """At the start of training, with an alpha for each constraint of `constrain`."""
+        """The duals at the start of training, with an alpha for each constraint of `kl_penalty`."""
         actions = spec.actions
         kinds, dimensions = (
             (2, actions.size) if isinstance(actions, Box) else (1, len(actions.sizes))
@@ -64,35 +76,46 @@ class Duals(NamedTuple):
 
     @property
     def temperature(self) -> Array:
+        """eta > 0, as []."""
         return jax.nn.softplus(self.log_temperature[0]) + 1e-8
 
     @property
     def alpha(self) -> Array:
+        """The Lagrange multipliers, as [constraints]."""
         return jax.nn.softplus(self.log_alpha) + 1e-8
 
     def floored(self) -> "Duals":
-        """Below the floor the gradient of softplus is too small to come back by."""
+        """Keeps the raw values above `RAW_FLOOR`, below which softplus is too flat to recover."""
         return Duals(*(jnp.maximum(raw, RAW_FLOOR) for raw in self))
 
 
 def e_step(
     scores: Array, log_prior: Array, temperature: Array, epsilon: Array | float
 ) -> tuple[Array, Array, Metrics]:
-    """Tilts the prior towards high scores. Candidates are on the first axis of both.
+    """Reweights a prior towards high scores, within a KL budget.
 
-    Returns the weights, which carry no gradient, and the temperature's loss, whose slope is
-    `epsilon` less the KL of the weights from the prior. A prior of -inf excludes a candidate.
+    The weights are q(a | s) = prior(a | s) exp(Q(s, a) / eta) / Z(s). The temperature minimises the
+    dual g(eta) = eta epsilon + eta E_s[log Z(s)], whose slope is epsilon - E_s[KL(q || prior)].
+
+    Args:
+        scores: [K, ...] Q-values or advantages of K candidate actions in each state.
+        log_prior: [K, ...] log masses that sum to 1 over K. One of -inf excludes a candidate.
+        temperature: [] eta, the only argument that gets a gradient.
+        epsilon: [] the budget.
+
+    Returns:
+        The weights [K, ...], which carry no gradient, g(eta) [], and metrics.
     """
     chex.assert_equal_shape([scores, log_prior])
     scores, log_prior, eta = stop_gradient((scores, log_prior, temperature))
     possible = log_prior > -jnp.inf
     best = jnp.where(possible, scores, -jnp.inf).max(0)
-    tilt = jnp.where(possible, scores - best, 0) / eta
-    log_total = jax.nn.logsumexp(log_prior + tilt, axis=0)
-    weights = jnp.exp(log_prior + tilt - log_total)
-    kl = (weights * (tilt - log_total)).sum(0).mean()
+    logits = jnp.where(possible, scores - best, 0) / eta
+    log_norm = jax.nn.logsumexp(log_prior + logits, axis=0)
+    weights = jnp.exp(log_prior + logits - log_norm)
+    kl = (weights * (logits - log_norm)).sum(0).mean()
     # The dual and its exact slope: differentiating through 1 / eta would square an eta of 1e-8.
-    loss = eta * epsilon + (best + eta * log_total).mean() + (temperature - eta) * (epsilon - kl)
+    loss = eta * epsilon + (best + eta * log_norm).mean() + (temperature - eta) * (epsilon - kl)
     return (
         weights,
         loss,
@@ -105,10 +128,20 @@ def e_step(
     )
 
 
-def constrain(
+def kl_penalty(
     policy: Distribution, old: Distribution, alpha: Array, config: DualConfig
 ) -> tuple[Array, Metrics]:
-    """The M-step's trust region around `old`: the policy's penalty plus the alphas' loss."""
+    """The M-step's trust region: the `trust_region` terms for KL(old || policy), as one loss.
+
+    Args:
+        policy: The online policy at some states [...].
+        old: The target policy at the same states.
+        alpha: [constraints] Lagrange multipliers.
+        config: The budgets, and whether each action dimension has its own.
+
+    Returns:
+        The policy's penalty plus the alphas' loss [], and metrics.
+    """
     kls = policy.kl_from(old)
     if not config.per_dimension:
         kls = {name: kl.sum(-1, keepdims=True) for name, kl in kls.items()}
@@ -120,9 +153,16 @@ def constrain(
 def trust_region(
     kls: Mapping[str, Array], alpha: Array, budgets: Mapping[str, Array | float]
 ) -> tuple[Array, Array, Metrics]:
-    """The penalty that holds the policy to its KL budgets, and the loss that tunes its weights.
+    """The two sides of the Lagrangian alpha (epsilon - KL), each with the other held fixed.
 
-    Each of `kls` is [*states, constraints], and `alpha` has their constraints one after another.
+    Args:
+        kls: By name, KL divergences [*states, constraints].
+        alpha: [all constraints] multipliers, in the order of `kls`.
+        budgets: By name, epsilon [].
+
+    Returns:
+        The policy's penalty sum(alpha KL) [], the alphas' loss sum(alpha (epsilon - KL)) [], and
+        metrics.
     """
     means = {name: kl.reshape(-1, kl.shape[-1]).mean(0) for name, kl in kls.items()}
     kl = jnp.concatenate(list(means.values()))

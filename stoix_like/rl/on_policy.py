@@ -1,29 +1,32 @@
-"""Learning from the latest rollout alone: its advantages, and passes over its minibatches."""
+"""The base of the systems that learn from the latest rollout alone, in passes over minibatches."""
 
 import functools
 import math
-from collections.abc import Callable
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.records import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.core.sampling import permutations
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.system import SystemConfig
-from stoix_like.networks.actor_critic import Actor
-from stoix_like.networks.statistics import Moments, normalised
-from stoix_like.rl.learner import Optimiser, OptStates, Params
+from stoix_like.core.types import Agent, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.networks.statistics import RunningStatistics
+from stoix_like.rl.actor_critic import ActorCritic
+from stoix_like.rl.optimiser import Optimiser, OptStates
+from stoix_like.rl.params import Params
 from stoix_like.rl.returns import lambda_returns
 
 
 @dataclass(frozen=True)
 class OnPolicyConfig(SystemConfig):
-    rollout_length: int = inherited(SystemConfig, "rollout_length", 32)
-    value_rate: float = inherited(SystemConfig, "value_rate", 0.05)
+    """The settings that V-MPO and PPO share."""
+
+    rollout_length: int = inherited(32)
+    value_rate: float = inherited(0.05)
     epochs: int = setting(4, "Passes over each rollout.", least=1)
     minibatches: int = setting(4, "Gradient steps in each pass.", least=1)
     gae_lambda: float = setting(0.95, "Decay of the lambda-return.", least=0, most=1)
@@ -31,74 +34,85 @@ class OnPolicyConfig(SystemConfig):
 
 
 class Batch(NamedTuple):
-    """Every field starts with [steps]."""
+    """What one gradient step learns from. Every field starts with [steps]."""
 
     obs: Observation  # normalised
-    extras: Tree  # What `System.act` recorded.
+    extras: Tree  # what `System.act` recorded
     advantage: Array  # with mean 0 and deviation 1 over the rollout, on all devices
-    target: Array  # in the critic's standard units
+    target: Array  # of the critic, in its standard units
 
 
-def learn(
-    config: OnPolicyConfig,
-    network: Actor,
-    loss: Callable[[Batch, Tree, Tree], tuple[Array, Metrics]],
-    agent: Agent,
-    rollout: Rollout,
-    key: Key,
-    progress: Array,
-) -> tuple[Agent, Metrics]:
-    """Descends `loss(minibatch, weights, duals)` for `config.epochs` passes over the rollout.
+C = TypeVar("C", bound=OnPolicyConfig)
 
-    Minibatches are made of sequences: single steps, or with memory an environment's whole rollout.
+
+class OnPolicy(ActorCritic[C]):
+    """An actor-critic with a critic of states. A subclass gives `act` and its `loss`."""
+
+    @abstractmethod
+    def loss(self, batch: Batch, weights: Tree, duals: Any) -> tuple[Array, Metrics]:
+        """The scalar to minimise over `weights` and `duals`, and the metrics to log."""
+
+    def learn(
+        self, agent: Agent, rollout: Rollout, key: Key, progress: Array
+    ) -> tuple[Agent, Metrics]:
+        """Descends `loss` for `config.epochs` passes over the rollout [T, B].
+
+        What is shuffled into minibatches is single steps, or with memory whole sequences of T.
+        """
+        config, optimiser = self.config, Optimiser(self.config, progress)
+        params, batch, critic_metrics = self._advantages(agent.params, rollout)
+        length = 1 if batch.obs.memory is None else config.rollout_length
+        count = len(batch.target) // length
+        sequences = jax.tree.map(lambda x: x.reshape(length, count, *x.shape[1:]), batch)
+
+        def loss(part: Batch, weights: Tree, duals: Tree) -> tuple[Array, Metrics]:
+            """The loss on sequences [length, size], whose memory is unrolled with `weights`."""
+            obs = part.obs._replace(memory=self.network.unroll(weights, part.obs)[0])
+            return self.loss(_merge_time(part._replace(obs=obs)), weights, duals)
+
+        def update(state: tuple[Params, OptStates], chosen: Array) -> tuple[Tree, Metrics]:
+            """One gradient step on the sequences with the indices `chosen` [size]."""
+            part = jax.tree.map(lambda x: x[:, chosen], sequences)
+            params, opt_states, metrics = optimiser.step(functools.partial(loss, part), *state)
+            return (params, opt_states), metrics
+
+        order = minibatch_indices(key, count, config.epochs, config.minibatches)
+        (params, opt_states), metrics = jax.lax.scan(update, (params, agent.opt_states), order)
+        return Agent(params, opt_states), {**critic_metrics, **metrics}
+
+    def _advantages(self, params: Params, rollout: Rollout) -> tuple[Params, Batch, Metrics]:
+        """Generalised advantage estimation, A_t = G_t^lambda - V(s_t), on a rollout [T, B].
+
+        Returns:
+            `params` with newer value statistics, the batch [T * B], and the critic's metrics.
+        """
+        config, network, stats = self.config, self.network, params.observation_stats
+        obs, next_obs = (network.normalise(x, stats) for x in (rollout.obs, rollout.next_obs))
+        value, next_value = (
+            params.units.to_value(network.bind(params.ac_params)(x)[1]) for x in (obs, next_obs)
+        )
+        ends = (rollout.terminated, rollout.truncated)
+        target = lambda_returns(rollout.reward, *ends, config.gamma, next_value, config.gae_lambda)
+        params = params.with_returns(target, config.value_rate, network=network)
+
+        errors, targets = (RunningStatistics.initial().updated(x) for x in (target - value, target))
+        advantage = (target - value - errors.mean) / errors.deviation(floor=1e-5)
+        batch = Batch(obs, rollout.extras, advantage, params.units.to_standard(target))
+        explained = jnp.maximum(1 - errors.variance / targets.deviation(floor=1e-5) ** 2, -1)
+        metrics = {"critic/target": targets.mean, "critic/explained": explained}
+        return params, _merge_time(batch), metrics
+
+
+def minibatch_indices(key: Key, steps: int, epochs: int, minibatches: int) -> Array:
+    """Shuffles `range(steps)` anew for each epoch, into [epochs * minibatches, size].
+
+    Where `minibatches` does not divide `steps`, a few indices come twice in an epoch.
     """
-    params, batch, facts = with_advantages(config, network, agent.params, rollout)
-    length = 1 if batch.obs.memory is None else config.rollout_length
-    count = len(batch.target) // length
-    sequences = jax.tree.map(lambda x: x.reshape(length, count, *x.shape[1:]), batch)
-    optimiser = Optimiser(config, progress)
-
-    def loss_of(part: Batch, weights: Tree, duals: Tree) -> tuple[Array, Metrics]:
-        obs = part.obs._replace(memory=network.unroll(weights, part.obs)[0])
-        return loss(_as_steps(part._replace(obs=obs)), weights, duals)
-
-    def update(state: tuple[Params, OptStates], chosen: Array) -> tuple[Tree, Metrics]:
-        part = jax.tree.map(lambda x: x[:, chosen], sequences)
-        params, opt_states, metrics = optimiser.step(functools.partial(loss_of, part), *state)
-        return (params, opt_states), metrics
-
-    order = shuffled(key, count, config.epochs, config.minibatches)
-    (params, opt_states), metrics = jax.lax.scan(update, (params, agent.opt_states), order)
-    return Agent(params, opt_states), {**facts, **metrics}
-
-
-def with_advantages(
-    config: OnPolicyConfig, network: Actor, params: Params, rollout: Rollout
-) -> tuple[Params, Batch, Metrics]:
-    """The rollout as a batch, and `params` with the critic's units brought up to date."""
-    obs, next_obs = (
-        normalised(x, params.observation_stats) for x in (rollout.obs, rollout.next_obs)
-    )
-    value, next_value = (
-        params.units.to_value(network.bind(params.ac_params)(x)[1]) for x in (obs, next_obs)
-    )
-    ends = (rollout.terminated, rollout.truncated)
-    target = lambda_returns(rollout.reward, *ends, config.gamma, next_value, config.gae_lambda)
-    params = params.with_returns(target, config.value_rate)
-    errors, targets = (Moments.initial().updated(x) for x in (target - value, target))
-    advantage = (target - value - errors.mean) / errors.deviation(floor=1e-5)
-    batch = Batch(obs, rollout.extras, advantage, params.units.to_standard(target))
-    unexplained = errors.variance / targets.deviation(floor=1e-5) ** 2
-    facts = {"critic/target": targets.mean, "critic/explained": jnp.maximum(1 - unexplained, -1)}
-    return params, _as_steps(batch), facts
-
-
-def shuffled(key: Key, steps: int, epochs: int, minibatches: int) -> Array:
-    """Indices, [epochs * minibatches, size]. Where `steps` does not divide, a few come twice."""
     size = math.ceil(steps / minibatches)
     orders = permutations(key, epochs, steps)
     return jnp.pad(orders, ((0, 0), (0, minibatches * size - steps)), "wrap").reshape(-1, size)
 
 
-def _as_steps(batch: Batch) -> Batch:
+def _merge_time(batch: Batch) -> Batch:
+    """Reshapes every field from [T, B, ...] to [T * B, ...]."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)

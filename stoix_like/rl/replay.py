@@ -1,4 +1,4 @@
-"""Replay: a Flashbax ring of steps for each environment, read as windows."""
+"""Replay: a Flashbax ring of steps for each environment, from which sequences are drawn."""
 
 import math
 from dataclasses import dataclass
@@ -7,26 +7,36 @@ import jax
 import jax.numpy as jnp
 from flashbax.buffers import trajectory_buffer
 
-from stoix_like.core.collectives import device_share
-from stoix_like.core.records import Key, Tree
+from stoix_like.core.collectives import per_device_size
 from stoix_like.core.settings import setting
 from stoix_like.core.system import SystemConfig
+from stoix_like.core.types import Key, Tree
 
 
 @dataclass(frozen=True)
 class ReplayConfig(SystemConfig):
+    """The settings that the off-policy systems share."""
+
     buffer_size: int = setting(100_000, "Steps kept in replay.", least=1, split=True)
     warmup_steps: int = setting(512, "Steps collected before learning starts.", least=0)
     updates: int = setting(32, "Gradient steps after each rollout.", least=1)
-    batch_size: int = setting(128, "Windows per gradient step.", least=1, split=True)
-    sequence_length: int = setting(1, "Steps of each window that are trained on.", least=1)
-    tau: float = setting(0.05, "How far the target moves when it is updated.", above=0, most=1)
+    batch_size: int = setting(128, "Sequences in each gradient step.", least=1, split=True)
+    sequence_length: int = setting(1, "Steps of each sequence that are trained on.", least=1)
+    tau: float = setting(
+        0.05, "Share of the way that the target network moves at an update.", above=0, most=1
+    )
+
+    # These are settings only in the systems that declare them.
+    burn_in = 0
+    target_period = 1
 
     @property
     def window_length(self) -> int:
+        """How many steps a sampled sequence has in all."""
         return self.sequence_length
 
     def least_sizes(self, num_envs: int) -> dict[str, int]:
+        """Each environment's ring must hold a whole rollout and a whole sequence."""
         return {"buffer_size": max(self.rollout_length, self.window_length) * num_envs}
 
 
@@ -39,27 +49,28 @@ class Replay:
 
     @property
     def warmup_rollouts(self) -> int:
-        """Learning starts with the rollout that completes `warmup_steps`, and a whole window."""
+        """How many rollouts come before the one that completes `warmup_steps` and a sequence."""
         config = self.config
         per_env = max(config.warmup_steps / self.num_envs, config.window_length)
         return math.ceil(per_env / config.rollout_length) - 1
 
     def init(self, step: Tree) -> Tree:
-        """Empty rings for steps like `step`."""
+        """Empty rings [environments, capacity, ...] for steps like `step` [...]."""
         length = math.ceil(self.config.buffer_size / self.num_envs)
         state = trajectory_buffer.init(step, self.num_envs, length)
         # Flashbax starts with a weakly typed index, and with memory that JAX need not clear.
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), state)
 
     def add(self, state: Tree, steps: Tree) -> Tree:
-        """`steps` is [time, environments]."""
+        """Appends `steps` [T, environments], overwriting the oldest."""
         return trajectory_buffer.add(state, _swap_axes(steps))
 
     def sample(self, state: Tree, key: Key) -> Tree:
-        """This device's share of a batch of windows, as [time, windows]."""
-        count, length = device_share(self.config.batch_size), self.config.window_length
+        """Draws this device's share of a batch uniformly, as sequences [T, B]."""
+        count, length = per_device_size(self.config.batch_size), self.config.window_length
         return _swap_axes(trajectory_buffer.sample(state, key, count, length, period=1).experience)
 
 
 def _swap_axes(tree: Tree) -> Tree:
+    """Swaps [T, B] and [B, T] in every leaf, as Flashbax has time second."""
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)

@@ -1,6 +1,7 @@
-"""Critic targets over windows of steps, which may cross episode ends. Time is the first axis.
+"""Critic targets over sequences of steps, which may cross the ends of episodes.
 
-Termination ends the bootstrap. Truncation bootstraps from the true successor. Either cuts the sum.
+Time is the first axis. A termination ends the bootstrap, and a truncation bootstraps from the true
+successor. Either cuts the sum. Below, d_t is gamma, or 0 where step t terminates.
 """
 
 from typing import NamedTuple
@@ -22,9 +23,20 @@ class NStep(NamedTuple):
 def n_step(
     reward: Array, terminated: Array, truncated: Array, gamma: Array | float, n: int
 ) -> NStep:
-    """Up to `n` discounted rewards from every step, and fewer where an episode or the window ends.
+    """The parts of G_t = r_t + d_t r_{t+1} + ... + (d_t ... d_{t+n-1}) V(s_{t+n}), for every t.
 
-    No value is needed here, so the critic is run on the bootstrap states alone.
+    The sum is shorter where an episode or the sequence ends. No value is needed here, so the caller
+    can run the critic on the bootstrap states alone.
+
+    Args:
+        reward: [T, ...].
+        terminated: [T, ...] bool.
+        truncated: [T, ...] bool.
+        gamma: [] the discount.
+        n: The most rewards in a sum.
+
+    Returns:
+        The summed rewards, the discount of the bootstrap and the index of the last step, [T, ...].
     """
     chex.assert_equal_shape([reward, terminated, truncated])
     length = len(reward)
@@ -52,12 +64,27 @@ def lambda_returns(
     next_value: Array,
     decay: Array | float,
 ) -> Array:
-    """Less V(s_t), these are the generalised advantage estimates."""
+    """TD(lambda) targets: G_t = r_t + d_t ((1 - lambda) V(s_{t+1}) + lambda G_{t+1}).
+
+    Here d_t is gamma, or 0 at a termination. At a truncation and at the last step the target is
+    r_t + d_t V(s_{t+1}). Less V(s_t), these are the generalised advantage estimates.
+
+    Args:
+        reward: [T, ...], with time first.
+        terminated: [T, ...] bool.
+        truncated: [T, ...] bool.
+        gamma: [] the discount.
+        next_value: [T, ...] V of each step's true successor, before any reset.
+        decay: [] lambda.
+
+    Returns:
+        The returns, [T, ...].
+    """
     trace, baseline = jnp.full_like(reward, decay), jnp.roll(next_value, 1, 0)
-    return traced_returns(reward, terminated, truncated, gamma, next_value, trace, baseline)
+    return off_policy_returns(reward, terminated, truncated, gamma, next_value, trace, baseline)
 
 
-def traced_returns(
+def off_policy_returns(
     reward: Array,
     terminated: Array,
     truncated: Array,
@@ -66,13 +93,26 @@ def traced_returns(
     trace: Array,
     baseline: Array,
 ) -> Array:
-    """G_t = r_t + d_t (next_value_t + trace_{t+1} (G_{t+1} - baseline_{t+1})).
+    """G_t = r_t + d_t (V(s_{t+1}) + c_{t+1} (G_{t+1} - b_{t+1})), the general traced return.
 
-    Retrace has trace = lambda min(1, importance ratio) and baseline = Q(s_t, a_t).
+    Retrace (Munos et al. 2016) has c = lambda min(1, pi / mu) and b = Q(s, a).
+
+    Args:
+        reward: [T, ...].
+        terminated: [T, ...] bool.
+        truncated: [T, ...] bool.
+        gamma: [] the discount.
+        next_value: [T, ...] V of each step's true successor.
+        trace: [T, ...] the coefficients c.
+        baseline: [T, ...] b.
+
+    Returns:
+        The returns, [T, ...].
     """
     chex.assert_equal_shape([reward, terminated, truncated, next_value, trace, baseline])
 
     def step_back(correction: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        """From c_{t+1} (G_{t+1} - b_{t+1}) [...] to the same for t, and G_t."""
         reward, discount, ended, next_value, trace, baseline = step
         target = reward + discount * (next_value + jnp.where(ended, 0, correction))
         return trace * (target - baseline), target

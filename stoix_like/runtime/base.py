@@ -1,88 +1,106 @@
-"""What the outer loop asks of a runtime, and the learning phase that both runtimes share."""
+"""What the outer loop asks of a runtime, and what the runtimes share."""
 
 import contextlib
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
-from stoix_like.core.collectives import AXIS
-from stoix_like.core.recordings import Windows
-from stoix_like.core.records import Agent, Key, LearnerState, Rollout, Tree
+from stoix_like.core.collectives import AXIS, device_mean
+from stoix_like.core.recordings import SequenceBatch
 from stoix_like.core.system import System
-from stoix_like.runtime import rows
-from stoix_like.runtime.feed import Feed
-from stoix_like.runtime.members import ALONE, Members
-from stoix_like.runtime.rows import Row
+from stoix_like.core.types import Agent, Key, LearnerState, Rollout, Tree
+from stoix_like.platform import placement
+from stoix_like.platform.placement import REPLICATED
+from stoix_like.runtime.metrics import IterationMetrics, joined, of_learning, of_rollout
+from stoix_like.runtime.population import SINGLE_AGENT, PopulationAxis
+from stoix_like.runtime.prefetcher import Prefetcher
 
 MAX_ITERATIONS = 256  # Per call, so that its rows have a fixed size however long the run is.
 
-Rows = dict[str, np.ndarray]  # By name, [*members, iterations].
+MetricHistory = dict[str, np.ndarray]  # By name, [*members, iterations].
+Check = Callable[[], None]  # Raises if the run has been told to stop.
 
 
-class Controls(NamedTuple):
-    """What can change without a new compilation."""
+class Hyperparams(NamedTuple):
+    """The numbers that reach the learner's program as arguments, and so need no compilation."""
 
     floats: Mapping[str, Tree]  # The system's float settings.
     warmup: Tree  # The number of the first iteration that learns.
     schedule: Tree  # Iterations over which `progress` goes from 0 to 1.
 
     def progress(self, iteration: Array) -> Array:
+        """How far the annealing schedule has come at this iteration, from 0 to 1."""
         return jnp.minimum(iteration / self.schedule, 1)
 
 
+@dataclass(eq=False, kw_only=True)
 class Runtime(ABC):
-    """An iteration is one rollout and one learning phase.
+    """Runs a system on a mesh of devices, in iterations of one rollout and one learning phase.
 
     Randomness comes from the state alone, so it makes no difference how a run's iterations are
     divided among calls to `advance`.
     """
 
-    abstract_state: LearnerState  # Shapes and shardings. A leaf without a sharding is on the host.
-    feed: Feed | None = None  # Of a run with a dataset. It is set before anything is traced.
+    system: System
+    mesh: Mesh
+    anneal_steps: int
+    population: PopulationAxis = SINGLE_AGENT
+    prefetcher: Prefetcher | None = None  # Of a run with a dataset.
+    # The state's shapes and shardings. A leaf without a sharding is kept on the host.
+    abstract_state: LearnerState = field(init=False)
 
-    def __init__(
-        self, system: System, mesh: Mesh, anneal_steps: int, members: Members = ALONE
-    ) -> None:
-        self.system, self.mesh, self.members = system, mesh, members
-        self.controls = Controls(
-            floats=members.floats(system.floats),
-            warmup=np.int32(system.warmup_rollouts),
-            schedule=np.float32(anneal_steps / self.steps_per_iteration),
+    def __post_init__(self) -> None:
+        self.hyperparams = Hyperparams(
+            floats=self.population.floats(self.system.traced_settings),
+            warmup=np.int32(self.system.warmup_rollouts),
+            schedule=np.float32(self.anneal_steps / self.steps_per_iteration),
         )
 
     @property
     def steps_per_iteration(self) -> int:
+        """By how much an iteration advances the run's step."""
         return self.system.num_envs * self.system.config.rollout_length
 
+    def with_hyperparams(self, **changes: Tree) -> Self:
+        """A copy with other `Hyperparams`. It runs the same compiled programs."""
+        runtime = copy.copy(self)
+        runtime.hyperparams = self.hyperparams._replace(**changes)
+        return runtime
+
     def overview(self) -> dict[str, str]:
-        """Rows for the table of the set-up."""
+        """What this runtime adds to the table that describes a run."""
         return {}
 
     @abstractmethod
-    def lower_init(self) -> Lowered: ...
+    def lower_init(self) -> Lowered:
+        """The program that makes the initial state, ready to compile."""
 
     @abstractmethod
-    def trace_advance(self) -> Traced: ...
+    def trace_advance(self) -> Traced:
+        """The learner's program, traced."""
 
     def lower_advance(self) -> Lowered:
+        """The learner's program, ready to compile."""
         return self.trace_advance().lower()
 
     @abstractmethod
     def init(self, program: Compiled, seed: Tree) -> LearnerState:
-        """`seed` is a list for a population."""
+        """The initial state, by the compiled `lower_init`. `seed` is a list for a population."""
 
     def with_params(self, state: LearnerState, params: Tree) -> LearnerState:
         """An initial state with other parameters."""
         return state._replace(params=params)
 
-    def whole(self, state: LearnerState) -> LearnerState:
+    def gather_state(self, state: LearnerState) -> LearnerState:
         """Collective. The state to save, with what the other processes keep on their hosts."""
         return state
 
@@ -91,7 +109,7 @@ class Runtime(ABC):
         self, state: LearnerState, first: int, say: Callable[[str], None]
     ) -> Iterator[None]:
         """The block in which `advance` is called, going on from `state` and iteration `first`."""
-        with self.feed.running(first) if self.feed else contextlib.nullcontext():
+        with self.prefetcher.running(first) if self.prefetcher else contextlib.nullcontext():
             yield
 
     @abstractmethod
@@ -101,17 +119,18 @@ class Runtime(ABC):
         state: LearnerState,
         first: int,
         count: int,
-        check: Callable[[], None] = lambda: None,
-    ) -> tuple[LearnerState, Rows]:
-        """Runs from 1 to `count` iterations from number `first`, using up `state`.
+        check: Check = lambda: None,
+    ) -> tuple[LearnerState, MetricHistory]:
+        """Runs between 1 and `count` iterations from number `first`, and uses up `state`.
 
-        A long wait calls `check`. If that or a task raises, `state` is left as it was.
+        `program` is the compiled `lower_advance`. A long wait calls `check`. If that or a task
+        raises, `state` is left as it was.
         """
 
     @property
     def _recorded(self) -> tuple[Tree, Tree]:
         """The shapes of an iteration's recorded windows, and how they are split."""
-        return (self.feed.abstract, self.feed.spec) if self.feed else (None, None)
+        return (self.prefetcher.abstract, self.prefetcher.spec) if self.prefetcher else (None, None)
 
     def _keys(self, key: Key) -> tuple[Key, Key, Key]:
         """The state's next key, and this device's keys for acting and for learning."""
@@ -123,23 +142,106 @@ class Runtime(ABC):
         self,
         agent: Agent,
         rollout: Rollout,
-        recorded: Windows | None,
+        recorded: SequenceBatch | None,
         key: Key,
-        controls: Controls,
+        hyperparams: Hyperparams,
         iteration: Array,
-    ) -> tuple[Agent, Row]:
-        system = self.system.with_floats(controls.floats)
+    ) -> tuple[Agent, IterationMetrics]:
+        """Stores a rollout, and learns unless the run is still warming up."""
+        system = self.system.with_traced_settings(hyperparams.floats)
         agent = system.remember(agent, rollout)
 
         @jax.jit
-        def learn(agent: Agent) -> tuple[Agent, Row]:
-            if recorded is None:
-                agent, metrics = system.learn(agent, rollout, key, controls.progress(iteration))
-            else:
-                agent, metrics = system.study(agent, recorded, key, controls.progress(iteration))
-            return agent, rows.of_learning(metrics)
+        def learn(agent: Agent) -> tuple[Agent, IterationMetrics]:
+            method: Callable = system.learn if recorded is None else system.learn_with_dataset
+            agent, metrics = method(
+                agent, recorded or rollout, key, hyperparams.progress(iteration)
+            )
+            return agent, of_learning(metrics)
 
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
-        warm = iteration >= controls.warmup
+        warm = iteration >= hyperparams.warmup
         agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
-        return agent, rows.joined(rows.of_rollout(rollout), learnt)
+        return agent, joined(of_rollout(rollout), learnt)
+
+
+_BY_MEMBER = Hyperparams._make((0, None, None))  # Only the floats differ.
+
+
+class DeviceRuntime(Runtime):
+    """A runtime whose whole state is on the devices, so that one call runs many iterations."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        population = self.population
+        self._init = jax.jit(population.vmap(self._initial_state, (0, _BY_MEMBER)))
+        shapes = self._init.eval_shape(population.seeds(), self.hyperparams)
+        self._specs = placement.partition(shapes, population.spec)
+        self.abstract_state = placement.placed(shapes, self._specs, self.mesh)
+        self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+
+    @abstractmethod
+    def _initial_state(self, seed: Array, hyperparams: Hyperparams) -> LearnerState:
+        """The initial state of one member."""
+
+    @abstractmethod
+    def _iterate(
+        self, state: LearnerState, recorded: Tree, hyperparams: Hyperparams, iteration: Array
+    ) -> tuple[LearnerState, IterationMetrics]:
+        """One member's iteration on one device."""
+
+    def lower_init(self) -> Lowered:
+        """The initial states of all members, each leaf placed on its devices."""
+        init = jax.jit(self._init, out_shardings=self._shardings)
+        return init.lower(self.population.seeds(), self.hyperparams)
+
+    def trace_advance(self) -> Traced:
+        """A loop over iterations, on each device. The number of iterations is an argument."""
+        (recorded, split), zero = self._recorded, np.int32(0)
+        hyperparams = Hyperparams._make((self.population.spec, REPLICATED, REPLICATED))
+        inputs = (self._specs, split, hyperparams, REPLICATED, REPLICATED)
+        outputs = (self._specs, PartitionSpec(None, *self.population.spec))
+        advance = placement.on_each_device(self._advance, self.mesh, inputs, outputs)
+        program = jax.jit(advance, donate_argnums=0, out_shardings=(self._shardings, None))
+        return program.trace(self.abstract_state, recorded, self.hyperparams, zero, zero)
+
+    def init(self, program: Compiled, seed: Tree) -> LearnerState:
+        """Runs the program for this seed, or for each of these."""
+        return program(self.population.seeds(seed), self.hyperparams)
+
+    def advance(
+        self,
+        program: Compiled,
+        state: LearnerState,
+        first: int,
+        count: int,
+        check: Check = lambda: None,
+    ) -> tuple[LearnerState, MetricHistory]:
+        """Runs all `count` iterations: in one call, or with a dataset in one call for each."""
+        parts, each, shape = [], 1 if self.prefetcher else count, (*self.population.shape, 1)
+        for start in range(first, first + count, each):
+            recorded, waits = self.prefetcher.take() if self.prefetcher else (None, {})
+            state, rows = program(state, recorded, self.hyperparams, *map(np.int32, (start, each)))
+            part = dict(zip(rows.names, np.asarray(rows.values)[:each].T, strict=True))
+            parts.append(part | {name: np.full(shape, x) for name, x in waits.items()})
+        return state, {name: np.concatenate([x[name] for x in parts], -1) for name in parts[0]}
+
+    def _advance(
+        self,
+        state: LearnerState,
+        recorded: Tree,
+        hyperparams: Hyperparams,
+        first: Array,
+        count: Array,
+    ) -> tuple[LearnerState, IterationMetrics]:
+        # Traced once for both its shapes and the loop.
+        iterate = jax.jit(self.population.vmap(self._iterate, (0, 0, _BY_MEMBER, None)))
+        row = iterate.eval_shape(state, recorded, hyperparams, first)[1]
+
+        def body(index: Array, carry: tuple[LearnerState, Array]) -> tuple[LearnerState, Array]:
+            state, row = iterate(carry[0], recorded, hyperparams, first + index)
+            return state, carry[1].at[index].set(row.values)
+
+        rows = jnp.zeros((MAX_ITERATIONS, *row.values.shape))
+        state, rows = jax.lax.fori_loop(0, count, body, (state, rows))
+        return state, IterationMetrics(row.names, device_mean(rows))

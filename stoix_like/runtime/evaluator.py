@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
 from stoix_like.core.environment import Camera
-from stoix_like.core.records import Observation, Tree
 from stoix_like.core.system import Mode, Player
+from stoix_like.core.types import Observation, Tree
 
 STREAM = 0xE7A1  # Sets evaluation's keys apart from those that training draws from the same seed.
 
 
-class Scores(NamedTuple):
+class EpisodeScores(NamedTuple):
     """A population's have an axis of members first."""
 
     returns: Tree  # [episodes]
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
         return float((said > 0).mean()) if (said >= 0).any() else None
 
 
-class Scene(NamedTuple):
+class Frame(NamedTuple):
     """A moment of an episode that is being watched."""
 
     state: Tree  # The task's own, for its camera.
@@ -39,7 +39,7 @@ class Scene(NamedTuple):
     score: float  # The return so far.
 
 
-class Moves(NamedTuple):
+class Transitions(NamedTuple):
     """A step in some episodes, or else their start. Each field has a row for each of them."""
 
     numbers: np.ndarray
@@ -64,17 +64,17 @@ class Evaluator(ABC):
     def lower(self, abstract_params: Tree) -> Lowered: ...
 
     @abstractmethod
-    def run(self, program: Compiled, params: Tree, seed: Tree) -> Scores:
+    def run(self, program: Compiled, params: Tree, seed: Tree) -> EpisodeScores:
         """Collective. `seed` is a list for a population."""
 
     @abstractmethod
     def watch(
         self, program: Compiled, params: Tree, seed: int
-    ) -> tuple[Camera | None, Iterator[Scene]]:
+    ) -> tuple[Camera | None, Iterator[Frame]]:
         """The first episode, step by step."""
 
     @abstractmethod
-    def transcribe(self, params: Tree, seed: int) -> Iterator[Moves]:
+    def transitions(self, params: Tree, seed: int) -> Iterator[Transitions]:
         """The episodes of `run`, a few at a time."""
 
     def close(self) -> None:

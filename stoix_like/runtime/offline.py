@@ -1,44 +1,47 @@
 """Learning from a dataset alone. There is no environment and no replay, and a step is an update."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
-from stoix_like.core.recordings import Windows
-from stoix_like.core.records import Agent, LearnerState
-from stoix_like.core.system import System
-from stoix_like.runtime import rows
-from stoix_like.runtime.base import Controls
-from stoix_like.runtime.fused import Fused
-from stoix_like.runtime.members import ALONE, Members
-from stoix_like.runtime.rows import ROLLOUT_COLUMNS, Row
+from stoix_like.core.types import Agent, LearnerState, Tree
+from stoix_like.runtime.base import DeviceRuntime, Hyperparams
+from stoix_like.runtime.metrics import ROLLOUT_METRICS, IterationMetrics, joined, of_learning
 
 
-class Offline(Fused):
-    def __init__(
-        self, system: System, updates: int, mesh: Mesh, anneal_steps: int, members: Members = ALONE
-    ) -> None:
-        self._updates = updates
-        super().__init__(system, mesh, anneal_steps, members)
-        self.controls = self.controls._replace(warmup=0 * self.controls.warmup)
+@dataclass(eq=False, kw_only=True)
+class Offline(DeviceRuntime):
+    """Each iteration is one learning phase on the prefetcher's next sequences."""
+
+    updates: int  # Gradient steps in an iteration.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.hyperparams = self.hyperparams._replace(warmup=np.int32(0))
 
     @property
     def steps_per_iteration(self) -> int:
-        return self._updates
+        """Offline, the run's steps are gradient steps."""
+        return self.updates
 
-    def _initial_state(self, seed: Array, controls: Controls) -> LearnerState:
+    def _initial_state(self, seed: Array, hyperparams: Hyperparams) -> LearnerState:
         key, agent_key = jax.random.split(jax.random.PRNGKey(seed))
-        params, opt_states, _ = self.system.with_floats(controls.floats).init(agent_key)
+        params, opt_states, _ = self.system.with_traced_settings(hyperparams.floats).init(agent_key)
         return LearnerState._make((params, opt_states, None, key, None, None))
 
     def _iterate(
-        self, state: LearnerState, recorded: Windows, controls: Controls, iteration: Array
-    ) -> tuple[LearnerState, Row]:
-        system, (key, _, own_key) = self.system.with_floats(controls.floats), self._keys(state.key)
-        agent, metrics = system.study(
-            Agent(*state[:2]), recorded, own_key, controls.progress(iteration)
+        self, state: LearnerState, recorded: Tree, hyperparams: Hyperparams, iteration: Array
+    ) -> tuple[LearnerState, IterationMetrics]:
+        system, (key, _, own_key) = (
+            self.system.with_traced_settings(hyperparams.floats),
+            self._keys(state.key),
         )
-        no_rollout = Row(ROLLOUT_COLUMNS, jnp.zeros(len(ROLLOUT_COLUMNS)))
+        agent, metrics = system.learn_with_dataset(
+            Agent(*state[:2]), recorded, own_key, hyperparams.progress(iteration)
+        )
+        no_rollout = IterationMetrics(ROLLOUT_METRICS, jnp.zeros(len(ROLLOUT_METRICS)))
         state = state._replace(params=agent.params, opt_states=agent.opt_states, key=key)
-        return state, rows.joined(no_rollout, rows.of_learning(metrics))
+        return state, joined(no_rollout, of_learning(metrics))

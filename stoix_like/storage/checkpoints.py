@@ -13,9 +13,9 @@ import orbax.checkpoint as ocp
 from etils.epath import Path
 
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.records import Tree
-from stoix_like.runtime import hosts
-from stoix_like.storage import files, layout, metrics, trees
+from stoix_like.core.types import Tree
+from stoix_like.platform import hosts
+from stoix_like.storage import files, metrics, trees
 from stoix_like.storage.trees import MARKER, Unreadable
 
 T = TypeVar("T")
@@ -59,10 +59,10 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
 def restore(checkpoint: Path, template: Tree) -> Tree:
     """Collective. Reads those parts of the learner state that `template` has, and checks them."""
     expected = read_progress(checkpoint)["checksums"]
-    wanted = {"learner_state": layout.to_plain(template)}
-    plain = hosts.agreed(lambda: trees.read(checkpoint / "state", wanted), Unreadable)
+    wanted = {"learner_state": trees.to_plain(template)}
+    plain = hosts.raise_together(lambda: trees.read(checkpoint / "state", wanted), Unreadable)
     trees.verify(checkpoint, plain["learner_state"], expected)
-    return layout.from_plain(plain["learner_state"], template)
+    return trees.from_plain(plain["learner_state"], template)
 
 
 def newest_whole(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
@@ -76,14 +76,14 @@ def newest_whole(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, 
     raise Unreadable("\n".join([f"no checkpoint in {folder} can be read.", *faults.values()]))
 
 
-def set_aside(checkpoint: Path) -> Path:
+def set_aside(checkpoint: Path) -> str:
     """Moves a damaged checkpoint to `damaged/` in its run, where nothing ever deletes it."""
     names = (checkpoint.name + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
     shelf = checkpoint.parent.parent / "damaged"
     with files.failing_as(f"{checkpoint} is damaged, and could not be moved to {shelf}"):
         place = next(shelf / name for name in names if not (shelf / name).exists())
         files.write_whole(files.made(shelf) / "README.txt", "Checkpoints that could not be read.\n")
-        return checkpoint.rename(place)
+        return str(checkpoint.rename(place))
 
 
 class CheckpointWriter:
@@ -103,7 +103,7 @@ class CheckpointWriter:
     def save(self, step: int, state: Tree, progress: Mapping, returns: Mapping[int, float]) -> None:
         """Collective. Returns as soon as `state` may be used up."""
         self.settle(returns)
-        plain = layout.to_plain(state)
+        plain = trees.to_plain(state)
         facts = {"format_version": files.FORMAT_VERSION, "step": step, **progress}
         items = ocp.args.Composite(
             state=ocp.args.StandardSave({"learner_state": plain}),

@@ -9,7 +9,7 @@ from typing import Any
 from etils.epath import Path
 
 from stoix_like.core.errors import UsageError
-from stoix_like.runtime import hosts
+from stoix_like.platform import hosts
 from stoix_like.storage import files
 
 Line = dict[str, Any]

@@ -14,7 +14,7 @@ import yaml
 from etils.epath import Path
 
 from stoix_like.core.errors import UsageError
-from stoix_like.runtime import hosts
+from stoix_like.platform import hosts
 from stoix_like.storage import files, lock
 
 DEFAULT_PARENT = Path("runs")
@@ -72,11 +72,11 @@ class RunDirectory:
 
         def claim() -> Callable[[], None]:
             with _blaming_run_dir(self.path):
-                held = lock.held(files.made(self.path)) if hosts.leads() else None
+                held = lock.held(files.made(self.path)) if hosts.is_leader() else None
                 return stack.enter_context(held) if held else lambda: None
 
         with contextlib.ExitStack() as stack:
-            yield hosts.agreed(claim)
+            yield hosts.raise_together(claim)
 
     def read_config(self) -> dict[str, Any] | None:
         """The saved settings, or None if no run has started here."""

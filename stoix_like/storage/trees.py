@@ -1,21 +1,22 @@
 """One tree of arrays in Orbax's format, whoever wrote it. Only what is asked for is read."""
 
 import contextlib
-import logging
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from etils.epath import Path
+from jax.tree_util import SequenceKey, keystr
 
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.records import Tree
-from stoix_like.core.settings import nested
-from stoix_like.runtime import hosts
-from stoix_like.storage import files, layout
+from stoix_like.core.settings import nest_keys
+from stoix_like.core.types import Tree
+from stoix_like.platform import hosts, patches
+from stoix_like.storage import files
 
 METADATA, MARKER = "_METADATA", ocp.path.atomicity.COMMIT_SUCCESS_FILE
 _WITHOUT_DATA = ("None", "Dict", "List", "Tuple", "NamedTuple")  # Orbax's types of empty node.
@@ -41,7 +42,7 @@ def entries(folder: Path) -> dict[tuple[str, ...], bool]:
 def shapes(folder: Path) -> dict[str, Any]:
     """By path, objects with `shape` and `dtype`, from the arrays' headers."""
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-        return layout.by_path(reader.metadata(files.absolute(folder)).item_metadata.tree)
+        return by_path(reader.metadata(files.absolute(folder)).item_metadata.tree)
 
 
 def read(folder: Path, template: Tree) -> Tree:
@@ -58,8 +59,8 @@ def read(folder: Path, template: Tree) -> Tree:
     # Unlike a checkpointer, the handler does not wait for other processes, which may have failed.
     with _reading(folder), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
         tree = reader.restore(files.absolute(folder), args=arguments)
-        found = layout.by_path(tree)
-        for path, like in layout.by_path(template).items():
+        found = by_path(tree)
+        for path, like in by_path(template).items():
             if not isinstance(leaf := found.get(path), jax.Array | np.ndarray):
                 raise ValueError(f"it has no {path}")
             if getattr(like, "shape", leaf.shape) != leaf.shape:
@@ -70,7 +71,7 @@ def read(folder: Path, template: Tree) -> Tree:
 def read_branch(folder: Path, *keys: str) -> Tree:
     """The dictionaries under `keys`, in NumPy. None if there is nothing there."""
     paths = (path for path, has_data in entries(folder).items() if has_data)
-    template = nested({path: 0 for path in paths if path[: len(keys)] == keys})
+    template = nest_keys({path: 0 for path in paths if path[: len(keys)] == keys})
     branch = template and read(folder, template)
     for key in keys if template else ():
         branch = branch[key]
@@ -99,10 +100,10 @@ def checksums(tree: Tree) -> dict[str, int]:
 
     def total(leaf: Any) -> int:
         if not isinstance(leaf, jax.Array):
-            return words(leaf) if hosts.leads() else 0
+            return words(leaf) if hosts.is_leader() else 0
         return sum(words(x.data) for x in leaf.addressable_shards if not x.replica_id) % 2**32
 
-    parts = hosts.gathered({path: total(leaf) for path, leaf in layout.by_path(tree).items()})
+    parts = hosts.all_gather_json({path: total(leaf) for path, leaf in by_path(tree).items()})
     return {path: sum(part[path] for part in parts) % 2**32 for path in parts[0]}
 
 
@@ -113,32 +114,73 @@ def verify(folder: Path, tree: Tree, expected: dict[str, int]) -> None:
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Orbax logs pages about failures that it goes on to raise, and about files it can spare."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("absl", "asyncio"))}
-    report = sys.unraisablehook
-
-    def unless_a_late_write(failure: Any) -> None:
-        """When one write of a save fails, the others find that nothing waits for them."""
-        if str(failure.exc_value) != "Event loop is closed":
-            report(failure)
-
-    sys.unraisablehook = unless_a_late_write
-    for logger in levels:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        sys.unraisablehook = report
-        for logger, level in levels.items():
-            logger.setLevel(level)
-
-
-@contextlib.contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
-        with quiet(), files.failing_as(f"{folder} cannot be read", Unreadable):
+        with patches.quiet_orbax(), files.failing_as(f"{folder} cannot be read", Unreadable):
             yield
     except Unreadable:
         files.refuse_lfs_pointers(folder)
         raise
+
+
+def to_plain(tree: Tree) -> Tree:
+    """`tree` may hold arrays, or their shapes and shardings."""
+    root: dict[Any, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_stateless):
+        if _is_stateless(leaf) or leaf.size:
+            *parents, last = _steps(path)
+            node = root
+            for step in parents:
+                node = node.setdefault(step, {})
+            node[last] = None if _is_stateless(leaf) else _without_key_type(leaf)
+    return _with_lists(root)
+
+
+def from_plain(plain: Tree, template: Tree) -> Tree:
+    """The inverse of `to_plain`, for a `template` of shapes and shardings."""
+
+    def look_up(path: Tree, wanted: jax.ShapeDtypeStruct) -> Any:
+        if not wanted.size:
+            empty = np.zeros(wanted.shape, wanted.dtype)
+            return jax.device_put(empty, wanted.sharding) if wanted.sharding else empty
+        node = plain
+        for step in _steps(path):
+            node = node[step]
+        return jax.random.wrap_key_data(node, dtype=wanted.dtype) if _is_key(wanted) else node
+
+    return jax.tree.map_with_path(look_up, template)
+
+
+def by_path(tree: Tree) -> dict[str, Any]:
+    """The leaves, under names such as `params/ac_params/params/action_head/Dense_0/bias`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _steps(path: Tree) -> Iterator[int | str]:
+    for step in path:
+        yield step.idx if isinstance(step, SequenceKey) else keystr((step,), simple=True)
+
+
+def _with_lists(node: Tree) -> Tree:
+    if not isinstance(node, dict):
+        return node
+    if node and all(isinstance(step, int) for step in node):
+        return [_with_lists(node.get(index)) for index in range(max(node) + 1)]
+    return {step: _with_lists(child) for step, child in node.items()}
+
+
+def _without_key_type(leaf: Any) -> Any:
+    if not _is_key(leaf):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.eval_shape(jax.random.key_data, leaf).update(sharding=leaf.sharding)
+    return jax.random.key_data(leaf)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _is_stateless(node: Any) -> bool:
+    return isinstance(node, optax.EmptyState)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from stoix_like.core.errors import UsageError, require_extra
-from stoix_like.runtime.interrupts import Interrupts
+from stoix_like.platform.signals import Interrupts
 from stoix_like.storage import files
 from stoix_like.storage.run_directory import RunDirectory
 from stoix_like.sweep import planning

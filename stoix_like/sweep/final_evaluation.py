@@ -1,6 +1,7 @@
 """Scores a run's last checkpoint on episodes that none of its own evaluations played."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from stoix_like.config import catalogue, population
 from stoix_like.core.system import Mode
-from stoix_like.experiment.plan import make_plan
-from stoix_like.runtime import compilation
-from stoix_like.runtime.evaluator import Scores
+from stoix_like.experiment.build import build
+from stoix_like.experiment.resolve import resolve
+from stoix_like.platform import compilation, patches
+from stoix_like.runtime.evaluator import EpisodeScores
 from stoix_like.storage import checkpoints, files
 from stoix_like.storage.run_directory import RunDirectory
 
@@ -44,17 +46,22 @@ def evaluate(run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]
 
 def _play(
     run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]
-) -> Iterator[tuple[int, Scores]]:
+) -> Iterator[tuple[int, EpisodeScores]]:
     """All members at once, in the program that evaluates them in training."""
-    typed = {"run_dir": str(run.path), "allow": list(allowed), "cluster": {"detect": False}}
-    typed["eval"] = {"episodes": asked["episodes"]}
-    plan = make_plan(catalogue.find_system(asked["system"]), typed)
-    step, shapes = checkpoints.saved_steps(run.checkpoints)[-1], plan.runtime.abstract_state.params
+    overrides = {"run_dir": str(run.path), "allow": list(allowed), "cluster": {"detect": False}}
+    overrides["eval"] = {"episodes": asked["episodes"]}
+    experiment = build(resolve(catalogue.find_system(asked["system"]), overrides))
+    step, shapes = (
+        checkpoints.saved_steps(run.checkpoints)[-1],
+        experiment.runtime.abstract_state.params,
+    )
     params = checkpoints.restore(run.checkpoints / str(step), {"params": shapes})["params"]
     compilation.enable_cache()
-    with contextlib.closing(plan.evaluator) as evaluator:
-        evaluator.mode = Mode(greedy=asked["greedy"], search=asked["search"])
-        seeds = jax.tree.map(fresh_seed, plan.seeds)
+    evaluator = dataclasses.replace(
+        experiment.evaluator, mode=Mode(False, asked["greedy"], asked["search"])
+    )
+    with contextlib.closing(evaluator), patches.for_a_run():
+        seeds = jax.tree.map(fresh_seed, experiment.seeds)
         scores = evaluator.run(compilation.start(evaluator.lower(shapes)).result(), params, seeds)
-    for index in range(count := len(plan.members)):
-        yield step, Scores._make(x.reshape(count, -1)[index] for x in scores)
+    for index in range(count := len(experiment.members)):
+        yield step, EpisodeScores._make(x.reshape(count, -1)[index] for x in scores)

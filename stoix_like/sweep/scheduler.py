@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from stoix_like.core.errors import UsageError
-from stoix_like.runtime.interrupts import POLL_SECONDS
+from stoix_like.platform.signals import POLL_SECONDS
 from stoix_like.storage.run_directory import RunDirectory
 from stoix_like.sweep.engines.base import Engine
 from stoix_like.sweep.graph import Graph, Hashes, Job

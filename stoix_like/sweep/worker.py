@@ -12,7 +12,7 @@ import time
 import traceback
 
 from stoix_like.core.errors import RunError, UsageError, first_line
-from stoix_like.runtime.interrupts import Interrupted, Interrupts
+from stoix_like.platform.signals import Interrupted, Interrupts
 from stoix_like.storage import files, lock
 from stoix_like.sweep.ledger import Ledger
 
@@ -22,9 +22,9 @@ def work(ledger: Ledger, job_id: str) -> int:
         with Interrupts().handled(), _turn(ledger, job_id):
             job, inputs, allowed = ledger.read_order(job_id)
             if not ledger.intact(job, inputs):  # A process from before a crash may have done it.
-                from stoix_like.sweep import duties
+                from stoix_like.sweep import handlers
 
-                duties.perform(job, ledger, inputs, allowed)
+                handlers.perform(job, ledger, inputs, allowed)
                 ledger.write_record(job, inputs)
     except Interrupted:
         return 128 + signal.SIGTERM

@@ -3,15 +3,15 @@
 from typing import Any
 
 from stoix_like.core.settings import parse
-from stoix_like.experiment.console import Console, score
+from stoix_like.platform.terminal import Console, score
 from stoix_like.policies.evaluation import evaluate
 from stoix_like.policies.request import EvaluateRequest
 
 PATHS, Options = "PATH", EvaluateRequest
 
 
-def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
-    return evaluate(paths[0], parse(Options, typed))
+def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+    return evaluate(paths[0], parse(Options, overrides))
 
 
 def show(result: dict[str, Any]) -> None:

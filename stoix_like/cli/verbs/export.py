@@ -3,14 +3,15 @@
 from typing import Any
 
 from stoix_like.core.settings import parse
-from stoix_like.experiment.console import Console
-from stoix_like.policies import exports, opening
+from stoix_like.platform.terminal import Console
+from stoix_like.policies.export import exports
+from stoix_like.policies.readers import opening
 
 PATHS, Options = "PATH", exports.ExportRequest
 
 
-def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
-    options = parse(Options, typed)
+def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+    options = parse(Options, overrides)
     out, saved = options.destination(), opening.open_policy(paths[0], options)
     written = exports.write(saved, out, with_onnx=options.format == "onnx")
     return {

@@ -8,9 +8,9 @@ from rich.filesize import decimal
 
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import parse, setting
-from stoix_like.policies import opening
+from stoix_like.platform import cpu
+from stoix_like.policies.readers import opening
 from stoix_like.policies.request import Request
-from stoix_like.runtime import placement
 from stoix_like.storage import checkpoints, inspection, metrics
 from stoix_like.storage.run_directory import RunDirectory
 
@@ -19,12 +19,14 @@ PATHS = "PATH"
 
 @dataclass(frozen=True)
 class Options:
-    checkpoint: str | None = setting(None, "Of a run: `last` (the default), `best` or a step.")
+    checkpoint: str | None = setting(
+        None, "Of a run: `last` (the default), `best` or a step.", text=True
+    )
 
 
-def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
-    placement.skip_absent_tpu()
-    path, request = opening.existing(paths[0]), Request(parse(Options, typed).checkpoint)
+def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+    cpu.skip_absent_tpu()
+    path, request = opening.existing(paths[0]), Request(parse(Options, overrides).checkpoint)
     directory = RunDirectory(path)
     if directory.member(0).path.exists():
         raise UsageError(f"each member has its own checkpoints: inspect {directory.member(0).path}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoix_like.core.settings import parse, setting
-from stoix_like.experiment.console import Console
+from stoix_like.platform.terminal import Console
 from stoix_like.report import writing
 from stoix_like.storage import files, typed_yaml
 
@@ -13,14 +13,16 @@ PATHS = "DIR..."
 
 @dataclass(frozen=True)
 class Options:
-    out: str = setting("report", "The folder to write. An earlier report there is replaced.")
+    out: str = setting(
+        "report", "The folder to write. An earlier report there is replaced.", text=True
+    )
     bounds: str | None = setting(
-        None, "A YAML file of `TASK: [LOW, HIGH]`, the returns to take as 0 and 1."
+        None, "A YAML file of `TASK: [LOW, HIGH]`, the returns to take as 0 and 1.", text=True
     )
 
 
-def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
-    options = parse(Options, typed)
+def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+    options = parse(Options, overrides)
     bounds = typed_yaml.read(files.path_of(options.bounds)) if options.bounds else {}
     return writing.write(list(map(files.path_of, paths)), files.path_of(options.out), bounds)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoix_like.core.settings import parse
-from stoix_like.experiment.console import Console, score
+from stoix_like.platform.terminal import Console, score
 from stoix_like.report.results import in_words
-from stoix_like.sweep import coordinator, file
+from stoix_like.sweep import coordinator, settings
 from stoix_like.sweep.settings import Invocation, SweepConfig
 
 PATHS = "FILE"
@@ -20,10 +20,10 @@ class Options(SweepConfig, Invocation):
     pass
 
 
-def run(paths: list[str], typed: dict[str, Any]) -> dict[str, Any]:
+def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
     own = [field.name for field in dataclasses.fields(Invocation)]
-    asked = parse(Invocation, {key: x for key, x in typed.items() if key in own})
-    config = file.read(paths[0], {key: x for key, x in typed.items() if key not in own})
+    asked = parse(Invocation, {key: x for key, x in overrides.items() if key in own})
+    config = settings.read(paths[0], {key: x for key, x in overrides.items() if key not in own})
     result = coordinator.sweep(config, asked, lambda text: print(text, file=sys.stderr, flush=True))
     faults = [] if asked.dry_run else _faults(result)
     return result | {"notes": [], "error": " ".join(faults) or None}

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from stoix_like.runtime.interrupts import POLL_SECONDS
+from stoix_like.platform.signals import POLL_SECONDS
 from stoix_like.storage import files
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
@@ -55,13 +55,13 @@ class Engine(ABC):
     def _capacity(self) -> int:
         """How many training jobs it can run at once."""
 
-    def _errand(self, job: Job) -> "Errand":
+    def _job_process(self, job: Job) -> "JobProcess":
         variables = {} if job.resource == "accelerator" else OFF_THE_ACCELERATOR
-        return Errand(str(files.absolute(self.ledger.root)), job.id, os.getcwd(), variables)
+        return JobProcess(str(files.absolute(self.ledger.root)), job.id, os.getcwd(), variables)
 
 
 @dataclass
-class Errand:
+class JobProcess:
     """A job in a fresh process, on whichever machine this is called."""
 
     root: str

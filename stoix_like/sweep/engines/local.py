@@ -7,8 +7,8 @@ import os
 import shutil
 import subprocess
 
-from stoix_like.runtime.cpu import cores
-from stoix_like.sweep.engines.base import SHARING_A_GPU, Engine, Errand
+from stoix_like.platform.cpu import cores
+from stoix_like.sweep.engines.base import SHARING_A_GPU, Engine, JobProcess
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
 
@@ -32,35 +32,35 @@ class Local(Engine):
         seats = self.caps["accelerator"] + self.accelerated() * self.caps["cpu"]
         self._free_cores = shares(cores(), seats)
         self._free_chips = shares(numbers, self.caps["accelerator"])
-        self._running: dict[str, tuple[Errand, list[int], list[str] | None]] = {}
+        self._running: dict[str, tuple[JobProcess, list[int], list[str] | None]] = {}
 
     def has_room(self) -> bool:
         return bool(self._free_cores)
 
     def start(self, job: Job) -> None:
-        errand, own_cores = self._errand(job), self._free_cores.pop()
+        job_process, own_cores = self._job_process(job), self._free_cores.pop()
         own_chips = self._free_chips.pop() if job.resource == "accelerator" else None
         if own_chips:
-            errand.variables = confining(*self._chips, own_chips, self.caps["accelerator"])
-        errand.start(*own_cores)
-        self._running[job.id] = (errand, own_cores, own_chips)
+            job_process.variables = confining(*self._chips, own_chips, self.caps["accelerator"])
+        job_process.start(*own_cores)
+        self._running[job.id] = (job_process, own_cores, own_chips)
 
     def poll(self) -> dict[str, int | None]:
         endings: dict[str, int | None] = {}
-        for job_id, (errand, own_cores, own_chips) in list(self._running.items()):
-            if (status := errand.poll()) is not None:
+        for job_id, (job_process, own_cores, own_chips) in list(self._running.items()):
+            if (status := job_process.poll()) is not None:
                 endings[job_id] = status
-                errand.stop()
+                job_process.stop()
                 del self._running[job_id]
                 self._free_cores.append(own_cores)
                 self._free_chips += [] if own_chips is None else [own_chips]
         return endings
 
     def close(self) -> None:
-        for errand, _, _ in self._running.values():
-            errand.ask_to_stop()
-        for errand, _, _ in self._running.values():
-            errand.stop()
+        for job_process, _, _ in self._running.values():
+            job_process.ask_to_stop()
+        for job_process, _, _ in self._running.values():
+            job_process.stop()
 
     def _capacity(self) -> int:
         return len(self._chips[1] or cores())

@@ -20,8 +20,8 @@ from stoix_like.sweep.ledger import Ledger
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
-def run_errand(errand: Any) -> int | None:
-    return errand()
+def run_job_process(job_process: Any) -> int | None:
+    return job_process()
 
 
 def variables_for(needs: Mapping[str, float]) -> dict[str, str]:
@@ -47,12 +47,12 @@ class Ray(Engine):
 
     def start(self, job: Job) -> None:
         needs = dict(self._needs) if job.resource == "accelerator" else {"CPU": 1}
-        errand = self._errand(job)
-        errand.variables = variables_for(needs)
+        job_process = self._job_process(job)
+        job_process.variables = variables_for(needs)
         sizes = {"num_cpus": needs.pop("CPU", 0), "num_gpus": needs.pop("GPU", 0)}
         # The scheduler does the retrying, as it knows whether a job makes progress.
         task = self._task.options(name=job.id, max_retries=0, resources=needs, **sizes)
-        self._running[task.remote(errand)] = job.id
+        self._running[task.remote(job_process)] = job.id
 
     def poll(self) -> dict[str, int | None]:
         ray, endings = self._ray, {}
@@ -98,7 +98,7 @@ class Ray(Engine):
 
     @functools.cached_property
     def _task(self) -> Any:
-        return self._ray.remote(run_errand)
+        return self._ray.remote(run_job_process)
 
     @functools.cached_property
     def _needs(self) -> dict[str, float]:

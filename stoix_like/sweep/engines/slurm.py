@@ -12,7 +12,7 @@ import submitit
 
 from stoix_like.core.errors import RunError, UsageError, first_line
 from stoix_like.storage import files
-from stoix_like.sweep.engines.base import Engine, Errand
+from stoix_like.sweep.engines.base import Engine, JobProcess
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
 
@@ -24,15 +24,15 @@ MAX_REQUEUES = 10_000
 
 @dataclass
 class Requeued:
-    errand: Errand
+    job_process: JobProcess
 
     def __call__(self) -> int | None:
-        return self.errand()
+        return self.job_process()
 
     def checkpoint(self) -> Any:
         """submitit calls this on Slurm's warning, and requeues what it returns."""
-        self.errand.stop()
-        fresh = dataclasses.replace(self.errand)  # Without its open files.
+        self.job_process.stop()
+        fresh = dataclasses.replace(self.job_process)  # Without its open files.
         return submitit.helpers.DelayedSubmission(Requeued(fresh))
 
 
@@ -61,7 +61,7 @@ class Slurm(Engine):
         executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_REQUEUES)
         executor.update_parameters(**self._parameters(job))
         try:
-            self._running[job.id] = submitted = executor.submit(Requeued(self._errand(job)))
+            self._running[job.id] = submitted = executor.submit(Requeued(self._job_process(job)))
         except RuntimeError as error:
             raise RunError(f"Slurm refused {job.id}: {first_line(error)}") from error
         files.write_whole(note, submitted.job_id)

@@ -1,0 +1,1 @@
+"""Draws tasks for videos, without a display or OpenGL."""

@@ -1,0 +1,78 @@
+"""gymnax: classic control, MinAtar, bsuite and a few others."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from stoix_like.core.environment import Camera, EnvSpec, Outcome
+from stoix_like.core.errors import UsageError
+from stoix_like.core.spaces import Box, Discrete
+from stoix_like.core.suite import find_task
+from stoix_like.core.types import Key, Tree
+from stoix_like.platform.patches import deferred_imports
+
+from ..adapting import parameter_names, refuse_unknown, reported_success, traced_space
+
+with deferred_imports("seaborn", "matplotlib.pyplot"):  # Nine tenths of gymnax's import time.
+    import gymnax
+    from gymnax.environments import spaces
+
+
+class GymnaxEnvironment:
+    def __init__(self, name: str, env: Any, params: Any) -> None:
+        self._env, self._params = env, params
+        if isinstance(declared := env.observation_space(params), spaces.Discrete):
+            observations = Discrete(int(declared.n))
+        else:
+            first, _ = jax.eval_shape(
+                lambda key: env.reset_env(key, params), np.zeros(2, np.uint32)
+            )
+            observations = traced_space(first)
+        actions = _actions(name, env.action_space(params))
+        self.spec = EnvSpec("gymnax", name, observations, actions, int(params.max_steps_in_episode))
+
+    def reset(self, key: Key) -> tuple[Tree, Outcome]:
+        obs, state = self._env.reset_env(key, self._params)
+        return state, Outcome(obs)
+
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
+        # Not `step`, which also pays for a reset every time.
+        obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
+        truncated = self._env.is_truncated(state, self._params)
+        return state, Outcome(obs, reward, terminated, truncated, success=reported_success(info))
+
+    def camera(self) -> Camera | None:
+        from ..rendering.cameras import gymnax_camera
+
+        return gymnax_camera(self._env, self._params)
+
+
+def make(name: str, kwargs: Mapping[str, Any]) -> GymnaxEnvironment:
+    """`kwargs` go to the constructor, or else replace fields of the task's `EnvParams`."""
+    name = find_task("gymnax", name, gymnax.registered_envs)
+    env, params = gymnax.make(name)
+    of_constructor = parameter_names(type(env))
+    refuse_unknown(kwargs, of_constructor + [field.name for field in dataclasses.fields(params)])
+    if arguments := {key: value for key, value in kwargs.items() if key in of_constructor}:
+        env, params = gymnax.make(name, **arguments)
+    changes = {key: value for key, value in kwargs.items() if key not in of_constructor}
+    return GymnaxEnvironment(name, env, params.replace(**changes))
+
+
+def _actions(name: str, space: Any) -> Discrete | Box:
+    if isinstance(space, spaces.Discrete):
+        return Discrete(int(space.n))
+    if isinstance(space, spaces.Box):
+        bounds = [np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high)]
+        if np.isfinite(bounds).all():
+            return Box(*bounds)
+    raise UsageError(f"{name} takes {space}, but actions must be Discrete or a finite Box.")
+
+
+def wrap(name: str, env: Any, params: Any) -> GymnaxEnvironment:
+    """Adapts a user's own environment, with `params` or else its default ones."""
+    return GymnaxEnvironment(name, env, env.default_params if params is None else params)

@@ -1,0 +1,145 @@
+"""What a person is shown of a run: its set-up, its progress and a summary."""
+
+import shlex
+import statistics
+import sys
+from collections.abc import Sequence
+
+from stoix_like.core import spaces, user_code
+from stoix_like.core.settings import settings_with
+from stoix_like.experiment.build import MAX_NAMED, Experiment
+from stoix_like.experiment.callbacks.base import Callback, Ending
+from stoix_like.platform import hosts
+from stoix_like.platform.costs import size_in_bytes
+from stoix_like.platform.placement import learners
+from stoix_like.platform.terminal import Console, score
+from stoix_like.storage import metrics
+from stoix_like.storage.metrics import Line
+from stoix_like.storage.run_directory import RunDirectory
+
+
+class ConsoleCallback(Callback):
+    """Shows the set-up, the progress and the summary on process 0, and warnings on any process."""
+
+    def __init__(
+        self, experiment: Experiment, directory: RunDirectory, command: Sequence[str]
+    ) -> None:
+        self._experiment, self._directory, self._command = experiment, directory, command
+        self._console = Console(experiment.config.log.console and hosts.is_leader())
+
+    def on_start(self, step: int) -> None:
+        """Shows the set-up, and starts the progress bar."""
+        experiment, config = self._experiment, self._experiment.config
+        unit = config.step_unit.removeprefix("environment ")
+        where = f"{self._directory.path}" + f" (resuming at step {step:,})" * bool(step)
+        heading = f"{experiment.title}, {config.total_steps:,} {unit}"
+        self._console.table(heading, {**overview(experiment), "run_dir": where})
+        for notice in experiment.notices:
+            self._console.say(notice)
+        self._console.start_bar("Compiling...")
+
+    def on_progress(self, step: int, rate: float, score: float | None, evaluated: bool) -> None:
+        """Moves the bar, or without a terminal prints a line now and then."""
+        self._console.progress(step, self._experiment.config.total_steps, rate, score, evaluated)
+
+    def on_notice(self, text: str) -> None:
+        """Prints it."""
+        self._console.say(text)
+
+    def on_warning(self, text: str) -> None:
+        """Prints it on standard error, even with `log.console=false`."""
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
+    def on_stop(self) -> None:
+        """Removes the bar."""
+        self._console.stop_bar()
+
+    def on_end(self, ending: Ending) -> None:
+        """Shows the return, the files and the command to run next."""
+        rows = _summary(self._experiment, self._directory, self._command, ending)
+        self._console.table(ending.message, rows)
+
+
+def overview(experiment: Experiment) -> dict[str, str]:
+    """The rows of the table that describes a run's set-up."""
+    config, spec, network = experiment.config, experiment.task.spec, experiment.config.network
+    task = [f"observations {spaces.in_words(spec.observations)}", f"actions {spec.actions}"]
+    task += [f"time limit {spec.time_limit:,}"] if spec.time_limit else []
+    task += [f"{spec.backend} back end"] if spec.backend else []
+    sizes = settings_with(config, "split").items()
+    shown = [x for x in sizes if not config.dataset.offline or x[0].endswith("batch_size")]
+    actions = "greedy" if config.eval.greedy else "sampled"
+    torso = network.module or " x ".join(map(str, network.torso))
+    torso += f" and {network.memory.upper()} {network.memory_size}" if network.memory else ""
+    processes = f" in {hosts.count()} processes" if hosts.count() > 1 else ""
+    if (groups := len(experiment.devices) // learners(experiment.runtime.mesh)) > 1:
+        processes = f", in {groups} groups of {len(experiment.members) // groups:,} members"
+    return {
+        "task": "; ".join(task),
+        "devices": f"{len(experiment.devices)} x {experiment.devices[0].device_kind}{processes}",
+        **experiment.runtime.overview(),
+        **({"dataset": str(experiment.loader)} if experiment.loader else {}),
+        "sizes": ", ".join(f"{key.rpartition('.')[2]} {size:,}" for key, size in shown),
+        "network": f"{'shared torso' if network.shared else 'two torsos'} {torso};"
+        f" learner state {size_in_bytes(experiment.runtime.abstract_state) / 1e6:,.1f} MB",
+        "evaluation": f"{config.eval.episodes:,} {actions} episodes{experiment.evaluation_note}",
+    }
+
+
+def _summary(
+    experiment: Experiment, directory: RunDirectory, command: Sequence[str], ending: Ending
+) -> dict[str, str]:
+    from stoix_like.storage import checkpoints
+
+    evaluations, path = [x for x in ending.lines if "eval/return" in x], str(directory.path)
+    table = {}
+    if evaluations:
+        table["return"] = (_of_members if experiment.members[1:] else _of_one)(
+            experiment, evaluations
+        )
+    if steps := checkpoints.saved_steps(directory.checkpoints):
+        table["checkpoint"] = str(directory.checkpoints / str(steps[-1]))
+    if directory.curve.exists():
+        table["curve"] = str(directory.curve)
+    if ending.status == "interrupted" and command:
+        kept = [word for word in command if not word.startswith("run_dir=")]
+        table["resume"] = shlex.join([*kept, f"run_dir={path}"])
+    elif (steps or experiment.is_sequential) and command:
+        table["next"] = _evaluate_command(experiment, command[0], path)
+    return table
+
+
+def _evaluate_command(experiment: Experiment, python: str, path: str) -> str:
+    words = [python, "-m", "stoix_like", "evaluate", path]
+    if experiment.members[1:]:
+        words.append("member=0")
+    if experiment.user_modules:
+        words.append(f"allow={','.join(experiment.user_modules)}")
+    folders = user_code.search_path(experiment.user_modules)
+    return (folders and f"PYTHONPATH={shlex.quote(folders)} ") + shlex.join(words)
+
+
+def _of_one(experiment: Experiment, evaluations: list[Line]) -> str:
+    returns = metrics.evaluation_returns(evaluations)
+    last, best = max(returns), max(returns, key=lambda step: (returns[step], step))
+    episodes = f"{evaluations[-1]['eval/episodes']} episodes{experiment.evaluation_note}"
+    text = f"{score(returns[last])} over {episodes}"
+    return text if best == last else f"{text} (best: {score(returns[best])} at step {best:,})"
+
+
+def _of_members(experiment: Experiment, evaluations: list[Line]) -> str:
+    """A line for each of the best points of the grid."""
+    latest = {i: own[-1] for i, own in metrics.by_member(evaluations).items()}
+    end = (
+        0 if experiment.is_sequential else evaluations[-1]["step"]
+    )  # Which diverged members did not reach.
+    results = []
+    for label, members in experiment.grid_points.items():
+        ends = [latest[i] for i in members if i in latest and latest[i]["step"] >= end]
+        if returns := [line["eval/return"] for line in ends]:
+            mean = statistics.fmean(returns)
+            spread = f"{score(min(returns))} to {score(max(returns))}"
+            seeds = f"{len(returns)} seeds, from {spread}" if returns[1:] else "1 seed"
+            results.append((mean, f"{score(mean)} over {seeds}{label and ' with '}{label}"))
+    texts = [text for _, text in sorted(results, reverse=True)]
+    return "\n".join(texts[:MAX_NAMED] + ["..."] * (len(texts) > MAX_NAMED))

@@ -1,0 +1,89 @@
+"""The last of a run's three stages, and `train`, which goes through all three."""
+
+import contextlib
+from collections.abc import Sequence
+
+import jax
+
+from stoix_like.config.presets import Layer
+from stoix_like.core.errors import RunError, UsageError, first_line
+from stoix_like.core.settings import settings_with
+from stoix_like.core.system import System
+from stoix_like.experiment.build import Experiment, build
+from stoix_like.experiment.callbacks.base import Callback
+from stoix_like.experiment.callbacks.console import ConsoleCallback
+from stoix_like.experiment.callbacks.curve import CurveCallback
+from stoix_like.experiment.callbacks.loggers import loggers_for
+from stoix_like.experiment.resolve import resolve
+from stoix_like.platform import hosts, patches
+from stoix_like.platform.signals import Interrupts
+from stoix_like.storage.run_directory import RunDirectory
+
+
+def train(
+    system: type[System],
+    overrides: Layer,
+    command: Sequence[str] = (),
+    owns_process: bool = False,
+) -> RunDirectory:
+    """Resolves, builds and runs. It starts a run, or resumes the one in its `run_dir`.
+
+    `command` is the command line, for the summary and run.json. The rest is as for `resolve`.
+
+    Raises:
+        UsageError: For a mistake in the settings, before anything is written.
+        RunError: If the run fails.
+        Interrupted: After saving, if a signal comes.
+    """
+    try:
+        with Interrupts().handled(), patches.for_a_run():
+            resolved = resolve(system, overrides, owns_process=owns_process)
+            return run(hosts.raise_together(lambda: build(resolved)), command)
+    except jax.errors.JaxRuntimeError as error:
+        if hosts.count() == 1:
+            raise
+        raise RunError(
+            f"process {hosts.index()} cannot go on, most likely as another has died. The same"
+            f" command resumes the run. JAX says: {first_line(error)}"
+        ) from error
+
+
+def run(
+    experiment: Experiment, command: Sequence[str] = (), callbacks: Sequence[Callback] = ()
+) -> RunDirectory:
+    """Claims the run's folder and trains there, watched by the built-in callbacks and these."""
+    from stoix_like.experiment.launch import Launch
+    from stoix_like.experiment.sequential import SequentialPopulation
+
+    config = experiment.config
+    _require_same_settings(experiment)
+    if experiment.loader:
+        experiment.loader.prepare()
+    label = f"{config.system.name}-{config.env.name.partition('/')[2]}"
+    where = config.run_dir or hosts.broadcast_from_leader(
+        lambda: str(RunDirectory.fresh(label).path)
+    )
+    directory = RunDirectory.at(where)
+    console = ConsoleCallback(experiment, directory, command)
+    watching = [*loggers_for(config, directory), CurveCallback(experiment, directory), *callbacks]
+    watching = [*watching, console] if hosts.is_leader() else [console]
+
+    with directory.claimed() as confirm_lock, contextlib.closing(experiment.evaluator):
+        if experiment.is_sequential:
+            system = type(experiment.runtime.system)
+            members = SequentialPopulation(experiment, directory, command, watching)
+            members.run(lambda overrides: train(system, overrides))
+        else:
+            with Interrupts().handled() as interrupts:
+                Launch(experiment, directory, command, watching, interrupts, confirm_lock).run()
+    return directory
+
+
+def _require_same_settings(experiment: Experiment) -> None:
+    shared = settings_with(experiment.config, "per_process", False)
+    first, *others = hosts.all_gather_json({key: repr(value) for key, value in shared.items()})
+    for process, other in enumerate(others, 1):
+        for key in (key for key in first if first[key] != other.get(key)):
+            raise UsageError(
+                f"process 0 has {key}={first[key]}, but process {process} has {other.get(key)}."
+            )

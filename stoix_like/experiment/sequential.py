@@ -1,0 +1,85 @@
+"""A population on a task outside JAX: its members train one after another, each as a run."""
+
+from collections.abc import Callable, Sequence
+
+from stoix_like.config import population
+from stoix_like.config.presets import Layer
+from stoix_like.core.errors import Diverged
+from stoix_like.experiment import run_info
+from stoix_like.experiment.build import Experiment
+from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending
+from stoix_like.experiment.status import Divergence
+from stoix_like.platform import hosts
+from stoix_like.platform.signals import Interrupted
+from stoix_like.storage import metrics
+from stoix_like.storage.run_directory import RunDirectory
+
+
+class SequentialPopulation:
+    """Trains the members in `members/`, and keeps their settings, status and lines around them."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        directory: RunDirectory,
+        command: Sequence[str],
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self.experiment, self.directory, self.callbacks = (
+            experiment,
+            directory,
+            CallbackList(callbacks),
+        )
+        self.info = info = run_info.read(directory) | run_info.provenance(experiment, command)
+        self.diverged: dict[int, Divergence] = {
+            x["member"]: Divergence(x["step"], x["cause"]) for x in info.get("diverged", ())
+        }
+
+    def run(self, train: Callable[[Layer], object]) -> None:
+        """Calls `train` with the settings of each member that has not diverged."""
+        experiment = self.experiment
+        self._record("running")
+        self.directory.write_config(experiment.config.as_saved())
+        try:
+            for index in sorted(set(range(len(experiment.members))) - set(self.diverged)):
+                self._train(train, index)
+                self._record("running")
+        except Interrupted as stop:
+            self._close("interrupted", f"Stopped by {stop}.")
+            raise
+        except Exception:
+            self._record("failed")
+            raise
+        self._close("failed" if self.diverged else "finished", f"Finished {experiment.title}.")
+        if self.diverged:
+            raise experiment.divergence(self.diverged)
+
+    def _train(self, train: Callable[[Layer], object], index: int) -> None:
+        config, own = self.experiment.config, self.directory.member(index)
+        self.callbacks.on_notice(f"Member {index}, of 0 to {len(self.experiment.members) - 1}:")
+        settings = population.alone(config, self.experiment.members[index]).as_saved()
+        try:
+            train(settings | {"run_dir": str(own.path), "allow": config.allow})
+        except Diverged:
+            (found,) = hosts.broadcast_from_leader(lambda: own.read_info() or {})["diverged"]
+            self.diverged[index] = Divergence(found["step"], found["cause"])
+
+    @hosts.leader_only
+    def _record(self, status: str) -> None:
+        self.lines = [
+            {**line, "member": index}
+            for index in range(len(self.experiment.members))
+            for line in metrics.read_lines(self.directory.member(index).metrics)
+        ]
+        diverged = [{"member": i, **x._asdict()} for i, x in sorted(self.diverged.items())]
+        step = self.lines[-1]["step"] if self.lines else 0
+        self.directory.write_info(
+            self.info | {"status": status, "step": step, "diverged": diverged}
+        )
+        if self.lines:
+            metrics.MetricsWriter(self.directory.metrics, self.lines)
+
+    @hosts.leader_only
+    def _close(self, status: str, message: str) -> None:
+        self._record(status)
+        self.callbacks.on_end(Ending(status, message, self.lines, brief=status == "interrupted"))

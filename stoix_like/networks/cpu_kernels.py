@@ -1,0 +1,88 @@
+"""A convolution and a dense product, with gradients written in the forms that are fast on a CPU.
+
+Inside a loop XLA uses its fast convolutions only for axes in the order NHWC and HWIO, and JAX's own
+gradient has them in others. Written in that order it is over ten times as fast.
+
+XLA also packs a transposed left operand slowly, and JAX's own gradient of a dense kernel has one.
+Taken as (g^T x)^T it is a third faster at width 64, and ten times as fast for a narrow output.
+"""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+from jax import Array
+
+
+def convolution(channels: int, size: int, stride: int, **options: Any) -> nn.Conv:
+    """A square `flax.linen.Conv` with SAME padding and the fast gradient."""
+    options["conv_general_dilated"] = same_convolution
+    return nn.Conv(channels, (size, size), stride, **options)
+
+
+def same_convolution(
+    images: Array, kernel: Array, strides: tuple[int, int], *_: Any, **__: Any
+) -> Array:
+    """Stands in for `conv_general_dilated` in a `flax.linen.Conv` with default options."""
+    return _convolution(images, kernel, tuple(strides))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolution(images: Array, kernel: Array, strides: tuple[int, int]) -> Array:
+    return _in_order(images, kernel, strides, "SAME")
+
+
+def _forward(images: Array, kernel: Array, strides: tuple[int, int]) -> tuple[Array, Any]:
+    return _convolution(images, kernel, strides), (images, kernel)
+
+
+def _backward(strides: tuple[int, int], inputs: Any, grad: Array) -> tuple[Array, Array]:
+    images, kernel = inputs
+    sides, sizes = images.shape[1:3], kernel.shape[:2]
+    is_leader = [lead for lead, _ in jax.lax.padtype_to_pads(sides, sizes, strides, "SAME")]
+    spans = [(count - 1) * step + 1 for count, step in zip(grad.shape[1:3], strides, strict=True)]
+    axes = list(zip(sides, sizes, is_leader, spans, strict=True))
+
+    pads = [(size - 1 - lead, side + lead - span) for side, size, lead, span in axes]
+    of_images = _in_order(grad, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), pads, strides)
+    pads = [(lead, span + size - 1 - side - lead) for side, size, lead, span in axes]
+    by_channel = images.swapaxes(0, 3)  # The batch is what is summed over.
+    of_kernel = _in_order(by_channel, grad.transpose(1, 2, 0, 3), (1, 1), pads, None, strides)
+    return of_images, of_kernel.transpose(1, 2, 0, 3)
+
+
+_convolution.defvjp(_forward, _backward)
+_in_order = functools.partial(
+    jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
+)
+
+
+NARROW = 16  # With fewer inputs than this, JAX's own order is the faster.
+
+
+def dense_product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+    """Stands in for `dot_general` in a `flax.linen.Dense` with default options."""
+    return x @ kernel if len(kernel) < NARROW else _product(x, kernel)
+
+
+@jax.custom_vjp
+def _product(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _product_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    rows = (part.reshape(-1, part.shape[-1]) for part in (x, grad))
+    of_kernel = jax.lax.platform_dependent(
+        *rows, cpu=_transposed_product, default=lambda x, g: x.T @ g
+    )
+    return grad @ kernel.T, of_kernel
+
+
+def _transposed_product(x: Array, grad: Array) -> Array:
+    kept = jax.lax.optimization_barrier  # Or XLA would fold the transposes back in.
+    return kept(kept(grad.T) @ x).T
+
+
+_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_backward)

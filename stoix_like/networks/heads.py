@@ -1,0 +1,100 @@
+"""The heads, which turn a torso's features [..., F] into a policy or into a critic's outputs."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from stoix_like.core.system import NetworkConfig
+from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
+from stoix_like.networks.layers import MLP, activate, hidden_layer, output_layer
+
+OUTPUT_LAYER = "Dense_0"  # The name of every head's last layer.
+
+
+class CategoricalHead(nn.Module):
+    """A policy over `size` discrete actions, restricted to those that the mask allows."""
+
+    config: NetworkConfig
+    size: int
+
+    @nn.compact
+    def __call__(self, features: Array, mask: Array) -> Categorical:
+        hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
+        return Categorical.from_logits(output_layer(self.size)(hidden), mask)
+
+
+class MultiCategoricalHead(nn.Module):
+    """Independent categorical policies, one for each of `sizes`."""
+
+    config: NetworkConfig
+    sizes: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, features: Array, mask: None) -> MultiCategorical:
+        hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
+        exists = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
+        logits = output_layer(exists.size)(hidden).reshape(*hidden.shape[:-1], *exists.shape)
+        legal = jnp.broadcast_to(exists, logits.shape)
+        return MultiCategorical(Categorical.from_logits(logits, legal))
+
+
+class GaussianHead(nn.Module):
+    """A tanh-squashed Gaussian policy over `size` continuous actions."""
+
+    config: NetworkConfig
+    size: int
+
+    @nn.compact
+    def __call__(self, features: Array, mask: None) -> SquashedGaussian:
+        hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
+        mean, raw_scale = jnp.split(output_layer(2 * self.size)(hidden), 2, axis=-1)
+        scale = self.config.initial_scale / math.log(2) * nn.softplus(raw_scale)
+        return SquashedGaussian(mean, scale + self.config.min_scale)
+
+
+class ValueHead(nn.Module):
+    """V(s), as [...] in the critic's standard units."""
+
+    config: NetworkConfig
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        hidden = MLP(self.config, self.config.critic_head, name="hidden")(features)
+        return output_layer(1)(hidden)[..., 0]
+
+
+class DiscreteQHead(nn.Module):
+    """Q(s, a) as [..., outputs]. One pass scores every action, and `action` picks among them."""
+
+    config: NetworkConfig
+    size: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self, features: Array, action: Array) -> Array:
+        hidden = MLP(self.config, self.config.critic_head, name="hidden")(features)
+        every = output_layer(self.size * self.outputs)(hidden)
+        every = every.reshape(*hidden.shape[:-1], self.size, self.outputs)
+        chosen = action[..., None] == jnp.arange(self.size)
+        return jnp.where(chosen[..., None], every, 0).sum(-2)
+
+
+class VectorQHead(nn.Module):
+    """Q(s, a) as [..., outputs], for actions that are vectors [..., D].
+
+    The state's part of the first layer is computed once, however many actions are scored.
+    """
+
+    config: NetworkConfig
+    outputs: int
+
+    @nn.compact
+    def __call__(self, features: Array, action: Array) -> Array:
+        first, *rest = self.config.critic_head
+        by_state = hidden_layer(first, self.config, name="state")(features)
+        by_action = hidden_layer(first, self.config, use_bias=False, name="action")(action)
+        hidden = activate(by_state + by_action, self.config)
+        return output_layer(self.outputs)(MLP(self.config, tuple(rest), name="hidden")(hidden))

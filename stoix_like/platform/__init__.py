@@ -1,0 +1,1 @@
+"""The machine and the process: hosts, devices, signals, compilation and library patches."""

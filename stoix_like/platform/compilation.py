@@ -1,0 +1,76 @@
+"""Compiles programs in the background, and keeps them on disk between processes."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import platformdirs
+from jax.stages import Compiled, Lowered
+
+from stoix_like.platform.signals import in_background
+
+_this_thread = threading.local()
+
+
+def start(
+    program: Lowered, runs_once: bool = False, if_new: Callable[[Compiled], None] | None = None
+) -> "Future[Compiled]":
+    """On a CPU, optimising a program that `runs_once` would cost more than it saves.
+
+    `if_new` gets a program that JAX's cache did not have. One from there has lost its object code,
+    and would fail only when it had been stored again, loaded and called.
+    """
+    if if_new:
+        _notice_misses()
+    plain = runs_once and jax.default_backend() == "cpu"
+    options: Any = {"xla_backend_optimization_level": 0} if plain else None
+
+    def compile() -> Compiled:
+        compiled = program.compile(options)
+        if if_new and getattr(_this_thread, "missed", False):
+            if_new(compiled)
+        # The compiler frees more than a small run ever needs, and glibc would hold on to it.
+        if release := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            release(0)
+        return compiled
+
+    return in_background(compile)
+
+
+@functools.cache
+def _notice_misses() -> None:
+    def listen(event: str, **_: Any) -> None:
+        if event == "/jax/compilation_cache/cache_misses":
+            _this_thread.missed = True
+
+    jax.monitoring.register_event_listener(listen)
+
+
+def local_cache() -> str | None:
+    """The cache's folder, if it is on and is not a bucket."""
+    folder = jax.config.values["jax_compilation_cache_dir"] or ""
+    on = jax.config.values["jax_enable_compilation_cache"] and "://" not in folder
+    return folder if on else None
+
+
+def enable_cache() -> str | None:
+    """Turns the cache on. If it cannot be written, says so instead."""
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return None
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    folder = folder or os.path.join(platformdirs.user_cache_dir("stoix-like"), "compiled")
+    if "://" not in folder:
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            jax.config.update("jax_enable_compilation_cache", False)
+            return f"No compilation cache: {folder} cannot be made ({error.strerror})."
+    jax.config.update("jax_compilation_cache_dir", folder)
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)  # JAX's own is 1 s.
+    return None

@@ -1,0 +1,91 @@
+"""How the processes of one run agree. With a single process all of this costs nothing.
+
+What is marked *collective* must be called by every process, in the same order.
+"""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.types import Tree
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def count() -> int:
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def index() -> int:
+    return jax.process_index() if count() > 1 else 0
+
+
+def is_leader() -> bool:
+    """Process 0 logs, and writes all of a run directory but the other processes' shards."""
+    return index() == 0
+
+
+def leader_only(function: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(function)
+    def unless_following(*arguments: P.args, **options: P.kwargs) -> None:
+        if is_leader():
+            function(*arguments, **options)
+
+    return unless_following
+
+
+def share(size: int) -> slice:
+    """This process's part of something that is split over the mesh."""
+    return slice(index() * size // count(), (index() + 1) * size // count())
+
+
+def local(tree: Tree) -> Tree:
+    """This process's own copy of replicated arrays."""
+    return tree if count() == 1 else jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
+def all_gather_arrays(tree: Tree) -> Tree:
+    """Collective. Every process's NumPy arrays, on a new first axis."""
+    if count() == 1:
+        return jax.tree.map(lambda x: np.asarray(x)[None], tree)
+    return multihost_utils.process_allgather(tree)
+
+
+def all_gather_json(value: Any) -> list[Any]:
+    """Collective. Every process's `value`, which is plain data."""
+    if count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    size = 1 << max(
+        10, int(all_gather_arrays(np.int32(len(text))).max()).bit_length()
+    )  # Few programs.
+    return [
+        json.loads(x.tobytes())
+        for x in all_gather_arrays(np.frombuffer(text.ljust(size), np.uint8))
+    ]
+
+
+def raise_together(function: Callable[[], T], *kinds: type[Exception]) -> T:
+    """Collective. Where `function` raises one of our errors in any process, it does so in all."""
+    if count() == 1:
+        return function()
+    kinds, fault = (*kinds, UsageError, RunError), None
+    try:
+        result = function()
+    except kinds as error:
+        fault = ([isinstance(error, kind) for kind in kinds].index(True), str(error))
+    for kind, message in filter(None, all_gather_json(fault)):
+        raise kinds[kind](message)
+    return result
+
+
+def broadcast_from_leader(function: Callable[[], T]) -> T:
+    """Collective. Only process 0 calls `function`, and all get its plain result or its error."""
+    return all_gather_json(raise_together(lambda: function() if is_leader() else None))[0]

@@ -1,0 +1,72 @@
+"""Writes to the terminal: tables, and a live progress bar that is plain lines in a file."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+import rich.console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+QUIET_SECONDS = 30  # Without a terminal, the longest wait for a line.
+
+
+def duration(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min {whole:02} s" if minutes else f"{whole} s"
+
+
+def score(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
+class Console:
+    def __init__(self, shown: bool = True) -> None:
+        plain = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False}
+        self._rich = rich.console.Console(quiet=not shown, **plain)  # type: ignore[arg-type]
+        self._bar: Progress | None = None
+        self._last_line = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self._rich.print(text, soft_wrap=True)
+        self._last_line = time.monotonic()
+
+    def table(self, heading: str, rows: Mapping[str, str]) -> None:
+        lines = (
+            f"  {name:<11} {text}".replace("\n", "\n" + " " * 14) for name, text in rows.items()
+        )
+        self.say("\n".join([heading, *lines]))
+
+    def start_bar(self, text: str) -> None:
+        """Shows a live bar with this text on a terminal, and anywhere else just prints the text."""
+        if self._rich.quiet or not sys.stdout.isatty():
+            self.say(text)
+            return
+        column = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+        self._bar = Progress(
+            BarColumn(None), column, console=self._rich, transient=True, refresh_per_second=5
+        )
+        self._task = self._bar.add_task(text, total=None)
+        self._bar.start()
+
+    def stop_bar(self) -> None:
+        """Removes the bar, if there is one."""
+        if bar := self._bar:
+            self._bar = None
+            bar.stop()
+
+    def progress(
+        self, step: int, total: int, rate: float, value: float | None, evaluated: bool
+    ) -> None:
+        """`value` is the latest evaluation's return, which is new if `evaluated`."""
+        left = duration(max(total - step, 0) / rate)
+        done = f"{step:>{len(f'{total:,}')},}/{total:,}"
+        text = f"{done}  {rate:,.0f} steps/s  return {score(value)}  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, total=total, description=text)
+        elif evaluated or time.monotonic() - self._last_line > QUIET_SECONDS:
+            self.say(f"step {text}")

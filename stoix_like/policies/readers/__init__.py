@@ -1,0 +1,1 @@
+"""A reader for each kind of folder that can hold a policy."""

@@ -1,0 +1,80 @@
+"""Tells what kind of folder a path is, and opens the policy in it. No code from it is run."""
+
+import os
+from collections.abc import Callable
+
+from etils.epath import Path
+
+from stoix_like.config import catalogue, layers
+from stoix_like.config.catalogue import Task
+from stoix_like.config.schema import EnvConfig
+from stoix_like.core import user_code
+from stoix_like.core.errors import UsageError
+from stoix_like.core.suite import same_task
+from stoix_like.platform import cpu
+from stoix_like.policies.export import exports
+from stoix_like.policies.readers import reference, runs, stoix
+from stoix_like.policies.request import Request
+from stoix_like.policies.saved import SavedPolicy
+from stoix_like.storage import files, inspection
+from stoix_like.storage.run_directory import RunDirectory
+
+MakeTask = Callable[[EnvConfig | None], tuple[EnvConfig, Task]]
+
+
+def existing(text: str | os.PathLike) -> Path:
+    path = files.path_of(text)
+    with files.failing_as(f"{path} cannot be reached", UsageError):
+        if not path.exists():
+            raise UsageError(f"{text} does not exist.")
+    return path
+
+
+def open_policy(
+    text: str | os.PathLike, request: Request, make_task: MakeTask | None = None
+) -> SavedPolicy:
+    """A task is made only for other people's checkpoints, which do not record their spaces."""
+    cpu.skip_absent_tpu()
+    path, make_task = existing(text), make_task or task_maker(request, text)
+    if (path / exports.DESCRIPTION).exists():
+        request.choose_member(path, 1)
+        return exports.read(path, request)
+    if (path / "run.json").exists():
+        return runs.read_run(RunDirectory(path), request)
+    parent = files.absolute(path).parent
+    for checkpoint in (path, parent):  # The second, for its item `state`.
+        if runs.is_checkpoint(checkpoint):
+            return runs.read_checkpoint(checkpoint, request)
+    if files.absolute(path).name == "checkpoints" and (parent / "run.json").exists():
+        return runs.read_run(RunDirectory(parent), request)
+    request.choose_member(path, 1)
+    if root := stoix.root_of(path):
+        return stoix.read(root, path, request, make_task)
+    if inspection.find_trees(path):
+        return reference.read(path, request, make_task)
+    raise UsageError(f"{text} is neither a run directory, a checkpoint nor an exported policy.")
+
+
+def task_maker(request: Request, where: object) -> MakeTask:
+    """From the task that a policy names, if any, to the one that it is to play."""
+    made: list[tuple[EnvConfig, Task]] = []
+
+    def make(trained: EnvConfig | None) -> tuple[EnvConfig, Task]:
+        if not made:
+            config = _chosen_env(request, trained, where)
+            made.append((config, catalogue.make_task(config)))
+        return made[0]
+
+    return make
+
+
+def _chosen_env(request: Request, trained: EnvConfig | None, where: object) -> EnvConfig:
+    asked = request.env
+    if not asked.name:
+        if trained is None:
+            raise UsageError(f"{where} does not say which task it is for. Add env=SUITE/NAME.")
+        user_code.require_allowed([catalogue.code_of(trained.name)], request.allow, where)
+    elif trained is None or not same_task(asked.name, trained.name):
+        trained = layers.preset_env(asked.name)
+    precision = asked.precision or trained.precision
+    return EnvConfig(asked.name or trained.name, trained.kwargs | asked.kwargs, precision)

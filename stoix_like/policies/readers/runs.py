@@ -1,0 +1,128 @@
+"""The policy in one of our own checkpoints. Of the learner state only the parameters are read."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from etils.epath import Path
+
+from stoix_like.config import catalogue, layers, population
+from stoix_like.config.schema import RunConfig
+from stoix_like.core import user_code
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.errors import UsageError
+from stoix_like.core.settings import settings_with
+from stoix_like.core.system import Mode, System
+from stoix_like.networks.statistics import Normaliser
+from stoix_like.policies.request import Request
+from stoix_like.policies.saved import Network, SavedPolicy
+from stoix_like.rl.actor_critic import ActorCritic
+from stoix_like.rl.params import Params
+from stoix_like.storage import checkpoints, files, metrics
+from stoix_like.storage.run_directory import RunDirectory
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Of ours. Other people's may have an item named `progress` too."""
+    if _run_around(path):
+        return True
+    file = path / "progress/metadata"
+    return file.exists() and "checksums" in files.read_document(file)
+
+
+def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
+    if directory.member(0).path.exists():
+        return _read_member(directory, request)
+    settings, steps = directory.read_config(), checkpoints.saved_steps(directory.checkpoints)
+    lines = metrics.read_lines(directory.metrics) if request.checkpoint else []
+    if step := request.choose_step(directory.path, steps, checkpoints.best_step(steps, lines)):
+        return _read(directory.checkpoints / str(step), settings, request)
+    saved, faults = checkpoints.newest_whole(
+        directory.checkpoints, lambda checkpoint: _read(checkpoint, settings, request)
+    )
+    notes = (f"{fault}. Step {saved.step} is used instead." for fault in faults.values())
+    return dataclasses.replace(saved, notes=(*notes, *saved.notes))
+
+
+def _read_member(directory: RunDirectory, request: Request) -> SavedPolicy:
+    """Of a population that trained one after another."""
+    count = len(population.members_in(directory.read_config() or {}))
+    own = directory.member(request.choose_member(directory.path, count))
+    saved = read_run(own, dataclasses.replace(request, member=None))
+    return dataclasses.replace(saved, notes=(*saved.notes, *_default_member(request, count)))
+
+
+def _default_member(request: Request, count: int) -> tuple[str, ...]:
+    note = f"This is member 0 of {count:,}. Choose another with member=."
+    return (note,) if request.member is None and count > 1 else ()
+
+
+def read_checkpoint(path: Path, request: Request) -> SavedPolicy:
+    """One that has been copied out of its run has its own copy of the settings."""
+    run = _run_around(path)
+    saved = _read(path, run.read_config() if run else None, request)
+    request.refuse_choice(path, saved.step)
+    return saved
+
+
+def network_of(system: System, config: RunConfig, params: Params) -> Network | None:
+    if not isinstance(system, ActorCritic):
+        return None
+    stats = params.observation_stats
+    return Network(
+        config.network,
+        weights=system.acting_weights(params, Mode()),
+        normaliser=stats and jax.device_get(Normaliser.of(stats)),
+        observation_stats=stats,
+        value_stats=params.value_stats,
+        critic_settings=settings_with(config.system, "defines_critic"),
+    )
+
+
+def _run_around(checkpoint: Path) -> RunDirectory | None:
+    whole = files.absolute(checkpoint)
+    inside = whole.name.isdecimal() and whole.parent.name == "checkpoints"
+    run = whole.parent.parent
+    return RunDirectory(run) if inside and (run / "run.json").exists() else None
+
+
+def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -> SavedPolicy:
+    request.refuse_network(checkpoint)
+    progress = checkpoints.read_progress(checkpoint)
+    with files.failing_as(f"{checkpoint} does not describe its run", UsageError):
+        name, spec = str(progress["system"]), EnvSpec.from_json(progress["spec"])
+        settings = settings or dict(progress["config"])
+    user_code.require_allowed([name], request.allow, checkpoint)
+    kind = catalogue.find_system(name)
+    config = layers.parse_run(kind, settings, {"system": request.search_settings(kind)})
+    user_code.require_allowed([config.network.module], request.allow, checkpoint)
+    members = population.members_of(config)
+    index = request.choose_member(checkpoint, len(members))
+    for x in (x for x in progress["diverged"] if x["member"] == index):
+        raise UsageError(
+            f"member {index} of {checkpoint} diverged: {x['cause']} at step {x['step']}."
+            " Choose another member, or an earlier checkpoint."
+        )
+    own = {k: x for k, x in members[index].floats.items() if k not in request.search_settings(kind)}
+    config = population.alone(config, members[index]._replace(floats=own))
+    system = kind(config.system, config.network, spec, config.num_envs)
+    shapes = jax.eval_shape(system.init, np.zeros(2, np.uint32)).params
+    if isinstance(shapes, Params) and not request.ema:
+        shapes = shapes._replace(ema_ac_params=None)
+    lead = (len(members),) if members[1:] else ()
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype), shapes)
+    params = checkpoints.restore(checkpoint, {"params": shapes})["params"]
+    params = jax.tree.map(lambda x: np.array(x[index]), params) if lead else params
+    return SavedPolicy(
+        system,
+        params,
+        network_of(system, config, params),
+        system=config.system.name,
+        env=config.env,
+        step=progress["step"],
+        averaged=isinstance(params, Params) and params.ema_ac_params is not None,
+        seed=config.seed,
+        evaluation=config.eval,
+        notes=_default_member(request, len(members)),
+    )

@@ -1,0 +1,89 @@
+"""One gradient step on a network and its duals, averaged over the devices."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import optax
+from jax import Array
+
+from stoix_like.core.collectives import device_mean
+from stoix_like.core.system import SystemConfig
+from stoix_like.core.types import Metrics, Tree
+from stoix_like.rl.duals import DualConfig, Duals
+from stoix_like.rl.params import Params
+
+MAX_DUAL_GRAD_NORM = 1.0
+Loss = Callable[[Tree, Duals], tuple[Array, Metrics]]
+
+
+class OptStates(NamedTuple):
+    """The states of the two optimisers, with Adam's mu and nu."""
+
+    ac_opt_state: optax.OptState
+    dual_opt_state: optax.OptState
+
+    @property
+    def gradient_steps(self) -> Array:
+        """How many steps have been taken, as []."""
+        return optax.tree.get(self.ac_opt_state, "count")
+
+
+def gradients(loss: Loss, params: Params) -> tuple[tuple[Tree, Duals], Metrics]:
+    """The gradient of the mean of the devices' losses, for the network and for the duals.
+
+    The runtime turns off shard_map's `check_vma`. With it on, `grad` would already have summed
+    over the devices, and this mean would leave a gradient that is too large by their number.
+    """
+    grads, metrics = jax.grad(loss, (0, 1), has_aux=True)(params.ac_params, params.dual_params)
+    return device_mean(grads), metrics
+
+
+class Optimiser:
+    """Clipped AdamW for the network and clipped Adam for the duals, each with its own state.
+
+    It is built while tracing, so rates may be traced, and annealing needs no state of its own.
+    """
+
+    def __init__(self, config: SystemConfig, progress: Array | float = 0.0) -> None:
+        """Reads the rates from `config`. Annealing scales the network's by 1 - `progress`."""
+        rate = config.learning_rate * (1 - progress if config.anneal else 1)
+        self._network = optax.chain(
+            optax.clip_by_global_norm(config.max_grad_norm),
+            optax.adamw(rate, weight_decay=config.weight_decay),
+        )
+        self._duals, self._ema_decay = optax.identity(), config.ema_decay
+        if isinstance(config, DualConfig):
+            self._duals = optax.chain(
+                optax.clip_by_global_norm(MAX_DUAL_GRAD_NORM), optax.adam(config.dual_learning_rate)
+            )
+
+    def init(self, params: Params) -> OptStates:
+        """The optimisers' states for these parameters, before the first step."""
+        return OptStates(self._network.init(params.ac_params), self._duals.init(params.dual_params))
+
+    def step(
+        self, loss: Loss, params: Params, states: OptStates
+    ) -> tuple[Params, OptStates, Metrics]:
+        """Takes one gradient step, averaged over the devices, and updates the weights' average.
+
+        Args:
+            loss: From the weights and the duals to a scalar and a dictionary of metrics.
+            params: The parameters before the step.
+            states: The optimisers' states before the step.
+
+        Returns:
+            The new parameters, the new states, and the metrics with `train/grad_norm` added.
+        """
+        (grads, dual_grads), metrics = gradients(loss, params)
+        change, state = self._network.update(grads, states.ac_opt_state, params.ac_params)
+        dual_change, dual_state = self._duals.update(dual_grads, states.dual_opt_state)
+        duals = optax.apply_updates(params.dual_params, dual_change)
+        params = params._replace(
+            ac_params=optax.apply_updates(params.ac_params, change),
+            dual_params=duals and duals.floored(),
+        )
+        states = OptStates(state, dual_state)
+        if self._ema_decay is not None:
+            params = params.with_average_moved(self._ema_decay, states.gradient_steps)
+        return params, states, {**metrics, "train/grad_norm": optax.tree.norm(grads)}

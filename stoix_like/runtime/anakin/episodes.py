@@ -1,0 +1,114 @@
+"""A batch of environments that start new episodes by themselves and keep their scores."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stoix_like.core.simulator import Simulator
+from stoix_like.core.types import EpisodeMetrics, Key, Observation, TimeStep, Tree
+
+QUEUE_THRESHOLD = (
+    64  # With fewer environments, it is cheaper to reset them all than to pick some out.
+)
+RESET_FRACTION = 8  # Of `QUEUE_THRESHOLD` or more, this part is reset at a time.
+
+
+class EpisodeState(NamedTuple):
+    """Every leaf starts with [environments]."""
+
+    env_state: dict[str, Tree]  # The simulator's state, and under "key" the source of its noise.
+    key: Key  # The source of the episodes' starts.
+    running_count_episode_return: Array
+    running_count_episode_length: Array
+    episode_return: Array  # Of the latest finished episode.
+    episode_length: Array
+
+    @property
+    def simulator_state(self) -> dict[str, Tree]:
+        return {name: value for name, value in self.env_state.items() if name != "key"}
+
+
+class Extras(NamedTuple):
+    """Where an episode has ended, a time step's observation already belongs to the next one."""
+
+    episode_metrics: EpisodeMetrics
+    next_obs: Observation  # The true successor.
+
+
+def start(simulator: Simulator, key: Key, num_envs: int) -> tuple[EpisodeState, TimeStep]:
+    first_keys, reset_keys, step_keys = jax.random.split(key, (3, num_envs))
+    state, timestep = jax.vmap(simulator.reset)(first_keys)
+    score, length = jnp.zeros(num_envs), jnp.zeros(num_envs, jnp.int32)
+    extras = Extras(EpisodeMetrics(score, length, timestep.last), timestep.observation)
+    episodes = EpisodeState({**state, "key": step_keys}, reset_keys, score, length, score, length)
+    return episodes, timestep._replace(extras=extras)
+
+
+def step(
+    simulator: Simulator,
+    episodes: EpisodeState,
+    action: Array,
+    any_of: Callable[[Array], Array] = jnp.any,
+) -> tuple[EpisodeState, TimeStep]:
+    step_keys, noise = _split_each(episodes.env_state["key"])
+    state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
+    ended = timestep.last
+    carry = (state, timestep.observation, episodes.key)
+    state, obs, reset_keys = _restarted(simulator, ended, carry, any_of)
+
+    score = episodes.running_count_episode_return + timestep.reward
+    length = episodes.running_count_episode_length + 1
+    episodes = EpisodeState(
+        env_state={**state, "key": step_keys},
+        key=reset_keys,
+        running_count_episode_return=jnp.where(ended, 0, score),
+        running_count_episode_length=jnp.where(ended, 0, length),
+        episode_return=jnp.where(ended, score, episodes.episode_return),
+        episode_length=jnp.where(ended, length, episodes.episode_length),
+    )
+    metrics = EpisodeMetrics(
+        episodes.episode_return, episodes.episode_length, ended, timestep.extras
+    )
+    extras = Extras(metrics, next_obs=timestep.observation)
+    return episodes, timestep._replace(observation=obs, extras=extras)
+
+
+def _restarted(
+    simulator: Simulator, ended: Array, carry: Tree, any_of: Callable[[Array], Array]
+) -> Tree:
+    """`carry`, which is states, observations and keys, with a new start where `ended`.
+
+    Most steps end few episodes or none. So those wait in a queue, and only its head is reset.
+    """
+    count = len(ended)
+
+    def fresh(keys: Key) -> Tree:
+        keys, noise = _split_each(keys)
+        state, first = jax.vmap(simulator.reset)(noise)
+        return state, first.observation, keys
+
+    if count < QUEUE_THRESHOLD:
+        return jax.lax.cond(
+            any_of(ended), lambda x: select(ended, fresh(x[2]), x), lambda same: same, carry
+        )
+
+    def serve(queue: Tree) -> Tree:
+        waiting, carry = queue
+        (head,) = jnp.nonzero(waiting, size=count // RESET_FRACTION, fill_value=count)
+        new = (False, fresh(carry[2][head]))
+        return jax.tree.map(lambda old, x: old.at[head].set(x, mode="drop"), queue, new)
+
+    return jax.lax.while_loop(lambda queue: any_of(queue[0]), serve, (ended, carry))[1]
+
+
+def select(mask: Array, chosen: Tree, other: Tree) -> Tree:
+    """`jnp.where` along the first axis of every leaf."""
+    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(mask, a, b), chosen, other)
+
+
+def _split_each(keys: Key) -> tuple[Key, Key]:
+    pairs = jax.vmap(jax.random.split)(keys)
+    return pairs[:, 0], pairs[:, 1]

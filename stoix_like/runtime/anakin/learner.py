@@ -1,0 +1,85 @@
+"""Anakin: acting, replay and learning in one compiled program, with a learner on each device.
+
+Hessel et al. 2021, "Podracer architectures for scalable Reinforcement Learning".
+"""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stoix_like.core.collectives import per_device_size
+from stoix_like.core.simulator import Simulator, WorldModel
+from stoix_like.core.system import Mode, System
+from stoix_like.core.types import Agent, Key, LearnerState, Rollout, TimeStep, Tree
+from stoix_like.runtime.anakin import episodes
+from stoix_like.runtime.anakin.episodes import EpisodeState
+from stoix_like.runtime.base import DeviceRuntime, Hyperparams
+from stoix_like.runtime.metrics import IterationMetrics
+
+SEARCHES_AT_ONCE = 128  # On a CPU, whose caches cannot hold the particles of many more.
+
+
+@dataclass(eq=False, kw_only=True)
+class Anakin(DeviceRuntime):
+    """Each device steps its own environments with `simulator`, and learns from them."""
+
+    simulator: Simulator
+
+    def _initial_state(self, seed: Array, hyperparams: Hyperparams) -> LearnerState:
+        system = self.system.with_traced_settings(hyperparams.floats)
+        key, agent_key, env_key = jax.random.split(jax.random.PRNGKey(seed), 3)
+        env_state, timestep = episodes.start(self.simulator, env_key, system.num_envs)
+        memory = jax.vmap(system.blank_memory, axis_size=system.num_envs)()
+        timestep = timestep._replace(observation=timestep.observation._replace(memory=memory))
+        return LearnerState(*system.init(agent_key), key, env_state, timestep)
+
+    def _iterate(
+        self, state: LearnerState, recorded: Tree, hyperparams: Hyperparams, iteration: Array
+    ) -> tuple[LearnerState, IterationMetrics]:
+        system = self.system.with_traced_settings(hyperparams.floats)
+        key, act_key, learn_key = self._keys(state.key)
+        shape = (system.config.rollout_length, per_device_size(system.num_envs))
+        (env_state, timestep), rollout = jax.lax.scan(
+            functools.partial(self._step, system, state.params),
+            (state.env_state, state.timestep),
+            jax.random.split(act_key, shape),
+        )
+        agent = Agent(*state[:3])
+        agent, row = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)
+        return LearnerState(*agent, key, env_state, timestep), row
+
+    def _step(
+        self, system: System, params: Tree, carry: tuple[EpisodeState, TimeStep], keys: Key
+    ) -> tuple[tuple[EpisodeState, TimeStep], Rollout]:
+        (env_state, before), mode = carry, Mode(training=True)
+
+        def act(one: tuple[Tree, Tree, Key]) -> tuple[Array, Tree, Tree]:
+            obs, state, key = one
+            action, extras = system.act(params, obs, key, mode, WorldModel(self.simulator, state))
+            return action, extras, system.recall(params, obs, mode)
+
+        batch = (before.observation, env_state.simulator_state, keys)
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        if system.searches and on_cpu and len(keys) > SEARCHES_AT_ONCE:
+            action, extras, memory = jax.lax.map(act, batch, batch_size=SEARCHES_AT_ONCE)
+        else:
+            action, extras, memory = jax.vmap(act)(batch)
+        env_state, after = episodes.step(self.simulator, env_state, action, self.population.any)
+        info, next_obs = after.extras
+        kept = episodes.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
+        carried = after._replace(
+            observation=after.observation._replace(memory=kept),
+            extras=episodes.Extras(info._replace(success=None), next_obs),
+        )
+        return (env_state, carried), Rollout(
+            obs=before.observation,
+            extras=extras,
+            reward=after.reward,
+            terminated=after.terminated,
+            truncated=after.truncated,
+            next_obs=next_obs._replace(memory=memory),
+            info=info,
+        )

@@ -1,0 +1,1 @@
+"""Sebulba, the runtime for other tasks: actor threads step them while the learner learns."""

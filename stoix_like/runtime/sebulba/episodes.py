@@ -1,0 +1,81 @@
+"""A batch of host environments, with their present observations and scores."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from stoix_like.core import spaces
+from stoix_like.core.encoding import decode_action, encode_observation
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.types import Observation, Tree
+
+Call = Callable[[str, np.ndarray, Sequence], list[np.ndarray]]  # As `Pool.call`.
+
+
+class Stepped(NamedTuple):
+    """Each has a row for each environment that was stepped."""
+
+    obs: Observation
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    success: np.ndarray
+    action: np.ndarray  # In its own units.
+
+
+def episode_seed(*entropy: int) -> int:
+    return int(np.random.SeedSequence(list(map(int, entropy))).generate_state(1)[0] >> 1)
+
+
+def dummy_batch(spec: EnvSpec, memory: Tree, count: int) -> Observation:
+    raw = spaces.map_parts(lambda _, part: np.zeros((count, *part.shape)), spec.observations)
+    obs = encode_observation(spec, raw, None, np.zeros(count, np.int32), np)
+    return obs._replace(memory=jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), memory))
+
+
+class HostEpisodes:
+    """No array is ever changed in place, so each may be kept. `numbers` are in rising order."""
+
+    def __init__(self, call: Call, spec: EnvSpec, blank: Observation) -> None:
+        self._call, self._spec, self._blank_memory = call, spec, blank.memory
+        self._paths = [path for path, _ in spaces.parts(spec.observations)]
+        self._dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
+        self.obs, self.score = blank, np.zeros(len(blank.step_count), np.float32)
+
+    def begin(self, numbers: np.ndarray, seeds: Sequence[int]) -> None:
+        _, mask, *parts = self._call("reset", numbers, seeds)
+        first = self._observed(parts, mask, np.zeros(len(numbers), np.int32))
+        first = first._replace(memory=_rows(self._blank_memory, numbers))
+        self._update(numbers, first, np.zeros(len(numbers), np.float32))
+
+    def step(self, numbers: np.ndarray, actions: np.ndarray, memory: Tree) -> Stepped:
+        """`actions` and `memory` are for the whole batch, as a player gives them."""
+        played = decode_action(self._spec.actions, actions[numbers], np).astype(self._dtype)
+        scalars, mask, *parts = self._call("step", numbers, played)
+        reward, terminated, truncated, success = scalars.T
+        obs = self._observed(parts, mask, np.asarray(self.obs.step_count)[numbers] + 1)
+        obs = obs._replace(memory=_rows(memory, numbers))
+        self._update(numbers, obs, self.score[numbers] + reward)
+        terminated = terminated > 0
+        truncated = (truncated > 0) & ~terminated
+        return Stepped(obs, reward, terminated, truncated, success.astype(np.int8), played)
+
+    def _observed(self, parts: list[np.ndarray], mask: np.ndarray, count: Tree) -> Observation:
+        by_path = dict(zip(self._paths, parts, strict=True))
+        raw = spaces.map_parts(lambda path, _: by_path[path], self._spec.observations)
+        return encode_observation(self._spec, raw, mask, count, np)
+
+    def _update(self, numbers: np.ndarray, obs: Observation, score: np.ndarray) -> None:
+        def with_rows(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            (changed := old.copy())[numbers] = new
+            return changed
+
+        if len(numbers) < len(self.score):
+            obs, score = jax.tree.map(with_rows, (self.obs, self.score), (obs, score))
+        self.obs, self.score = obs, score
+
+
+def _rows(tree: Tree, numbers: np.ndarray) -> Tree:
+    return tree and jax.tree.map(lambda x: np.asarray(x)[numbers], tree)

@@ -1,0 +1,160 @@
+"""Host environments behind one interface, in this process or in workers, and how they can fail."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from stoix_like.config.schema import ActorsConfig
+from stoix_like.core import spaces
+from stoix_like.core.environment import HostTask
+from stoix_like.core.errors import TaskError, first_line
+from stoix_like.platform import cpu
+from stoix_like.runtime.sebulba import worker
+
+CLOSING_SECONDS = 0.5  # For a worker's environments, before it is killed.
+_DTYPES = {spaces.Numbers: "float32", spaces.Discrete: "int32", spaces.MultiDiscrete: "int32"}
+
+
+def worker_count(task: HostTask, config: ActorsConfig, envs: int) -> int:
+    """By default one for each core, if the task is code that could take the process down."""
+    return min(len(cpu.cores()) * task.isolate if config.workers is None else config.workers, envs)
+
+
+class Pool:
+    """One thread makes the calls. Another waits for it, and may `close` the pool at any time."""
+
+    def __init__(self, task: HostTask, workers: int, timeout: float) -> None:
+        spec, self._name, self._timeout = task.spec, task.spec.id, timeout
+        parts = [
+            (path, part.shape, _DTYPES.get(type(part)) or vars(part)["dtype"])
+            for path, part in spaces.parts(spec.observations)
+        ]
+        mask_size = spec.actions.size if isinstance(spec.actions, spaces.Discrete) else 0
+        self._recipe = worker.EnvRecipe(task.make, parts, mask_size)
+        self._group, self._count = worker.EnvGroup(self._recipe), workers
+        self._workers: list[_Worker] = []
+        self._starting, self._closed = threading.Lock(), False
+        self._busy_with: str | None = None
+        self._waited = 0.0
+
+    def call(self, method: str, numbers: np.ndarray, arguments: Sequence) -> list[np.ndarray]:
+        """As `EnvGroup.call`."""
+        self._waited, self._busy_with = 0.0, method
+        try:
+            if not self._count:
+                return self._group.call(method, numbers.tolist(), arguments)
+            return self._call_workers(method, numbers, arguments)
+        except _WorkerError as error:
+            raise TaskError(f"env={self._name} failed in {method}: {error}") from None
+        except BaseException as error:  # Some environments call `sys.exit`.
+            cause = worker.described(error)
+            raise TaskError(f"env={self._name} failed in {method}: {cause}") from error
+        finally:
+            self._busy_with = None
+
+    def note_waiting(self, seconds: float) -> None:
+        """Raises if one call has taken too long. A clock would count a suspension too."""
+        self._waited += seconds
+        if (method := self._busy_with) and self._waited > self._timeout:
+            raise TaskError(
+                f"env={self._name} hangs: its {method} did not return within"
+                f" actors.timeout={self._timeout:g} seconds."
+            )
+
+    def close(self) -> None:
+        with self._starting:
+            self._closed, workers, self._workers = True, self._workers, []
+        idle = self._busy_with is None
+        for each in workers if idle else ():
+            with contextlib.suppress(OSError):
+                each.connection.send(None)
+        for each in workers:
+            each.end(CLOSING_SECONDS * idle)
+        if idle:
+            with contextlib.suppress(Exception):  # Its work is done, or has failed already.
+                self._group.close()
+
+    def _call_workers(self, method: str, numbers: np.ndarray, arguments: Sequence) -> list:
+        workers, owners = self._workers or self._start(), numbers % self._count
+        shares = [
+            (x, rows) for i, x in enumerate(workers) if len(rows := np.flatnonzero(owners == i))
+        ]
+        for each, rows in shares:
+            each.send((method, numbers[rows].tolist(), np.asarray(arguments)[rows]))
+        answers = [each.receive() for each, _ in shares]
+        order = np.argsort(np.concatenate([rows for _, rows in shares]))
+        return [np.concatenate(column)[order] for column in zip(*answers, strict=True)]
+
+    def _start(self) -> list["_Worker"]:
+        try:
+            pickled = cloudpickle.dumps(self._recipe)
+        except Exception as error:
+            advice = "With actors.workers=0 it stays in this process."
+            raise _WorkerError(
+                f"it cannot be sent to a worker: {first_line(error)}. {advice}"
+            ) from None
+        with self._starting:
+            if self._closed:
+                raise _WorkerError("the run is over")
+            self._workers = workers = [_Worker() for _ in range(self._count)]
+        for each in workers:
+            each.send((sys.path, pickled))
+        return workers
+
+
+class _WorkerError(Exception):
+    pass
+
+
+class _Worker:
+    """A new interpreter, as a fork of one with threads can deadlock. It imports no `__main__`."""
+
+    def __init__(self) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        path = [str(Path(worker.__file__).parents[3]), *filter(None, [os.getenv("PYTHONPATH")])]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", worker.__name__, str(theirs.fileno())],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(path), "JAX_PLATFORMS": "cpu"},
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def send(self, message: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` finds out why.
+            self.connection.send(message)
+
+    def receive(self) -> list[np.ndarray]:
+        try:
+            # A child of the worker's could hold the connection open after the worker has died.
+            while not self.connection.poll(0.5):
+                if self._process.poll() is not None:
+                    raise EOFError
+            answer = self.connection.recv()
+        except (EOFError, OSError):
+            status = self._process.wait()
+            how = (
+                f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+            )
+            raise _WorkerError(f"its worker process {how}.") from None
+        if isinstance(answer, str):
+            raise _WorkerError(answer)
+        return answer
+
+    def end(self, patience: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()

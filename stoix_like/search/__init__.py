@@ -1,0 +1,1 @@
+"""Searches that improve on a policy by looking ahead. Each sees the world through one function."""
