@@ -15,7 +15,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from stoix_like.cli import tools, train
+from stoix_like.cli import tools
+from stoix_like.cli import train as train_command
 from stoix_like.cli.exit import status_of
 from stoix_like.config import catalogue
 from stoix_like.config.schema import ActorsConfig, EnvConfig
@@ -26,7 +27,8 @@ from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode, NetworkConfig, System
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
-from stoix_like.platform import placement
+from stoix_like.experiment.run import run as run_experiment
+from stoix_like.platform import patches, placement
 from stoix_like.runtime import factory
 from stoix_like.runtime.base import MAX_ITERATIONS
 
@@ -64,6 +66,12 @@ def on_devices(function, devices=1, inputs=placement.REPLICATED):
 
 def built(system, overrides, devices=None):
     return build(resolve(system, overrides, devices))
+
+
+def train(system, overrides, devices=1):
+    """A whole run on the first few devices. Gives its folder."""
+    with patches.for_a_run():
+        return run_experiment(built(system, overrides, jax.devices()[:devices])).path
 
 
 def simulator(name, **kwargs):
@@ -153,7 +161,7 @@ def assert_same_bits(first, second):
 
 def command(name, *words):
     """The exit status of `python -m systems.NAME`, run in this process."""
-    return status_of(lambda: train.run(catalogue.find_system(name), words))
+    return status_of(lambda: train_command.run(catalogue.find_system(name), words))
 
 
 mpo_command = functools.partial(command, "mpo")

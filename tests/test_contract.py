@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from stoix_like.experiment.training import train
 
 from stoix_like.config.catalogue import SYSTEMS, find_system
 from stoix_like.core.simulator import WorldModel
@@ -107,7 +106,7 @@ def test_an_illegal_action_is_never_played(name, suite):
 
 def short_run(name, suite, continuous, folder, steps, devices):
     task = suite + ("endless" if suite == ANAKIN else "walk")
-    typed = {
+    overrides = {
         "env": {"name": task, "kwargs": {"continuous": continuous}},
         "num_envs": 4,
         "system": {**support.SMALL[name], "rollout_length": 16, "anneal": True},
@@ -115,8 +114,8 @@ def short_run(name, suite, continuous, folder, steps, devices):
         "eval": {"every_steps": 128, "episodes": 2, "max_steps": 3},
         "anneal_steps": 999,
     }
-    typed |= {"total_steps": steps, "run_dir": folder}
-    return train(find_system(name), typed, devices=jax.devices()[:devices]).path
+    overrides |= {"total_steps": steps, "run_dir": folder}
+    return support.train(find_system(name), overrides, devices)
 
 
 @cases(("spo", ANAKIN, False), ("mpo", SEBULBA, True))

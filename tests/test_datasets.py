@@ -136,8 +136,8 @@ def test_action_masks_are_recorded_and_heeded():
     assert mpo_command(*words, "run_dir=run") == 0
     for x in record("run", "episodes=3", "greedy=false"):
         assert list(x.infos["action_mask"].sum(1)) == [2, 2, 2, 3]
-    typed = {"env": "probe/masked", "dataset": "group/recorded-v0"}
-    (loader := built(MPO, typed).loader).prepare()
+    overrides = {"env": "probe/masked", "dataset": "group/recorded-v0"}
+    (loader := built(MPO, overrides).loader).prepare()
     assert (next(loader.batches(0)).obs.action_mask.sum(-1) == 2).all()
 
 

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from stoix_like.experiment.training import train
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.storage import lock, trees
@@ -27,6 +26,7 @@ from tests.support import (
     scores,
     steps_saved,
     tool_command,
+    train,
     untimed_lines,
 )
 
@@ -140,7 +140,7 @@ def test_a_run_saved_on_four_devices_resumes_on(devices):
         more = {"JAX_NUM_CPU_DEVICES": str(devices)}
         assert finish(launch("-m", "systems.mpo", *words, "total_steps=256", env=more))[0] == 0
     else:
-        train(MPO, {"run_dir": "run", "total_steps": 256}, devices=jax.devices()[:devices])
+        train(MPO, {"run_dir": "run", "total_steps": 256}, devices)
     assert (len(info("run")["devices"]), info("run")["step"]) == (devices, 256)
     after = saved_state("run")["buffer_state"]["experience"]["obs"]["agent_view"]
     np.testing.assert_array_equal(after[:, :16], before[:, :16])

@@ -7,7 +7,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from stoix_like.experiment.training import train
 
 from stoix_like import UsageError, load_policy
 from stoix_like.config.catalogue import find_system
@@ -18,9 +17,9 @@ slow = pytest.mark.slow
 
 
 def recalling(name, network, **more):
-    typed = {"env": "probe/recall", "network": {"name": network}, "run_dir": "run"}
-    typed |= {"total_steps": 60_000, "eval": {"episodes": 200, "every_steps": 2048}, **more}
-    train(find_system(name), typed, devices=jax.devices()[:1])
+    overrides = {"env": "probe/recall", "network": {"name": network}, "run_dir": "run"}
+    overrides |= {"total_steps": 60_000, "eval": {"episodes": 200, "every_steps": 2048}, **more}
+    support.train(find_system(name), overrides)
     return [line["eval/success_rate"] for line in lines("run") if "eval/return" in line]
 
 

@@ -70,9 +70,9 @@ def test_a_stored_program_can_call_lapack_in_a_process_that_has_lowered_nothing(
     """Recurrent networks do, for their orthogonal weights."""
     script = """
 import jax, numpy, pathlib
-from stoix_like.runtime.program_store import ProgramStore
+from stoix_like.platform.program_cache import ProgramCache
 x = numpy.full((1, 1), 9, "float32")
-store = ProgramStore(pathlib.Path("store"), jax.devices()[:1], "", "")
+store = ProgramCache(pathlib.Path("store"), jax.devices()[:1], "", "")
 program = store.start("root", lambda: print("traced") or jax.jit(jax.lax.linalg.cholesky).lower(x))
 print(program.result()(x).item())
 """

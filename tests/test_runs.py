@@ -14,7 +14,6 @@ import orbax.checkpoint as ocp
 import pytest
 import yaml
 from etils import epath
-from stoix_like.experiment.training import train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from stoix_like.runtime.anakin.evaluator import AnakinEvaluator
@@ -34,6 +33,7 @@ from tests.support import (
     scores,
     steps_saved,
     tool_command,
+    train,
     untimed_lines,
 )
 
@@ -239,15 +239,20 @@ def test_a_run_compiles_its_learner_once_and_resumes_on_other_devices(whole, cop
     traces = []
     iterate = Anakin._iterate
     monkeypatch.setattr(Anakin, "_iterate", lambda *args: (traces.append(1), iterate(*args))[1])
-    train(MPO, {"run_dir": "copy", "total_steps": 500}, devices=jax.devices()[:2])
+    train(MPO, {"run_dir": "copy", "total_steps": 500}, devices=2)
     assert (len(traces), len(info(copy)["devices"]), info(copy)["step"]) == (1, 2, 512)
 
 
 @pytest.mark.parametrize("devices", [pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)] + [4])
 def test_the_environments_own_counters_agree_with_the_log(devices):
     network, system = {"torso": [], "critic_head": []}, {"updates": 1, "batch_size": 4}
-    typed = {"env": "probe/endless", "total_steps": 10_007, "network": network, "system": system}
-    run = train(MPO, typed, devices=jax.devices()[:devices]).path
+    overrides = {
+        "env": "probe/endless",
+        "total_steps": 10_007,
+        "network": network,
+        "system": system,
+    }
+    run = train(MPO, overrides, devices)
     counted = saved_state(run)["env_state"]["env_state"]["probe_env_state"].sum()
     assert counted == lines(run)[-1]["step"] == info(run)["step"] == 10_112  # Rollouts of 128.
     assert run.parent == Path("runs")
