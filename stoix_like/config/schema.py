@@ -23,8 +23,7 @@ class EnvConfig:
     name: str = setting("", "The task, typed as `env=SUITE/NAME`.", sweep_key="envs")
     kwargs: dict[str, Any] = free_keys("Arguments of the task's constructor: `env.kwargs.X=`.")
     precision: Precision = setting(
-        "highest",
-        "The simulator's matrix precision. Lower ones can ruin physics on a GPU or TPU.",
+        "highest", "The simulator's matrix precision. Lower ones can ruin physics on a GPU or TPU."
     )
 
 
@@ -67,9 +66,7 @@ class CheckpointConfig:
     keep_best: int = setting(1, "How many with the best evaluation returns are kept.", least=0)
     replay: bool = setting(True, "Save the replay too. Without it a resume is not exact.")
     refill_steps: int = setting(
-        0,
-        "Without a saved replay, the steps that a resume collects before it learns again.",
-        least=0,
+        0, "Without a saved replay, steps that a resume collects before it learns.", least=0
     )
 
 
@@ -154,18 +151,10 @@ class RunConfig(Generic[C]):
 
     seed: int = setting(0, "Decides everything that is random.", least=0, most=MAX_SEED, **_SEED)
     num_seeds: int = setting(
-        1,
-        "Train this many seeds, from `seed` up, as one population.",
-        least=1,
-        most=MAX_MEMBERS,
-        **_SEED,
+        1, "Train this many seeds, from `seed` up, together.", least=1, most=MAX_MEMBERS, **_SEED
     )
     seeds: tuple[int, ...] = setting(
-        (),
-        "A list of seeds, in the place of `seed` and `num_seeds`.",
-        least=0,
-        most=MAX_SEED,
-        **_SEED,
+        (), "A list of seeds, instead of `seed` and `num_seeds`.", least=0, most=MAX_SEED, **_SEED
     )
     grid: dict[str, Any] = free_keys(
         "Float settings to try with every seed: `grid.system.X=[A,B]`.",
@@ -180,9 +169,7 @@ class RunConfig(Generic[C]):
     )
     num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
     preset: Literal["cpu", "accelerator"] | None = setting(
-        None,
-        "Which tuned sizes to start from. Default: those for the hardware.",
-        defines_method=False,
+        None, "Which presets to start from. Default: by the hardware.", defines_method=False
     )
     run_dir: str | None = setting(
         None,
@@ -194,9 +181,7 @@ class RunConfig(Generic[C]):
         sweep_key="run_dir=",
     )
     init_from: str | None = setting(
-        None,
-        "A run, checkpoint or export whose network and weights a new run starts from.",
-        text=True,
+        None, "A run, checkpoint or export whose network a new run starts from.", text=True
     )
     allow: tuple[str, ...] = setting(
         (),

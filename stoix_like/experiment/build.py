@@ -11,13 +11,12 @@ from stoix_like.config import catalogue, population
 from stoix_like.config.catalogue import Task
 from stoix_like.config.population import Member
 from stoix_like.config.schema import RunConfig
-from stoix_like.core.errors import Diverged, UsageError
+from stoix_like.core.errors import Diverged, UsageError, require_extra
 from stoix_like.core.settings import replaced
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.system import Mode
 from stoix_like.core.types import LearnerState, Tree
 from stoix_like.data.loader import Loader, sequence_spec_for
-from stoix_like.experiment.callbacks import loggers
 from stoix_like.experiment.resolve import ResolvedRun
 from stoix_like.networks.statistics import RunningStatistics
 from stoix_like.platform import hosts
@@ -129,7 +128,9 @@ class Experiment:
 
 def build(resolved: ResolvedRun) -> Experiment:
     """Makes the task, the system, the runtime and the evaluator, or raises `UsageError`."""
-    loggers.require_extras(resolved.config.log)
+    for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
+        if getattr(resolved.config.log, extra):
+            require_extra(extra, module, f"log.{extra}=true")
     task, source = catalogue.make_task(resolved.config.env), resolved.source
     resolved.system.require_task(task, "Use mpo, vmpo or ppo, or a gymnax or Brax task.")
     config = replaced(resolved.config, "env.name", task.spec.id)  # As the suite spells it.

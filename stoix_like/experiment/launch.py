@@ -3,15 +3,13 @@
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Sequence
 
 from etils.epath import Path
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.types import LearnerState
 from stoix_like.experiment import run_info
-from stoix_like.experiment.build import Experiment
-from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending
+from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending, RunContext
 from stoix_like.experiment.loop import Loop
 from stoix_like.experiment.programs import Programs
 from stoix_like.experiment.resume import find_resume_point
@@ -19,28 +17,19 @@ from stoix_like.platform import compilation, hosts
 from stoix_like.platform.signals import Interrupted, Interrupts, in_background
 from stoix_like.platform.terminal import duration
 from stoix_like.storage import metrics
-from stoix_like.storage.run_directory import RunDirectory
 
 
 class Launch(Callback):
     """A run has one launch for each time that it is started or resumed. It keeps run.json."""
 
     def __init__(
-        self,
-        experiment: Experiment,
-        directory: RunDirectory,
-        command: Sequence[str],
-        callbacks: Sequence[Callback],
-        interrupts: Interrupts,
-        confirm_lock: Callable[[], None],
+        self, context: RunContext, callbacks: list[Callback], interrupts: Interrupts
     ) -> None:
-        self.experiment, self.directory, self.command = experiment, directory, command
-        self.interrupts, self._confirm_lock = interrupts, confirm_lock
-        self.callbacks, self.info = CallbackList([self, *callbacks]), run_info.read(directory)
-        began = time.monotonic()
-        start, self._restored = interrupts.wait(
-            in_background(lambda: find_resume_point(experiment, directory))
-        )
+        self.experiment, self.directory, self.command, self._confirm_lock = context
+        self.callbacks, self.interrupts = CallbackList([self, *callbacks]), interrupts
+        self.info, began = run_info.read(self.directory), time.monotonic()
+        restoring = in_background(lambda: find_resume_point(self.experiment, self.directory))
+        start, self._restored = interrupts.wait(restoring)
         self.start = start
         self.info.update(status="running", step=start.step)
         if start.step:
@@ -49,7 +38,7 @@ class Launch(Callback):
             self._describe()
         if hosts.count() > 1:
             self._require_shared_folder()
-        self.loop = Loop(experiment, directory, start, self.callbacks, interrupts, confirm_lock)
+        self.loop = Loop(context, start, self.callbacks, interrupts)
         for warning in start.warnings:
             self.callbacks.on_warning(warning)
 

@@ -4,7 +4,6 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable
 
 import numpy as np
 from jax.stages import Compiled
@@ -12,8 +11,7 @@ from jax.stages import Compiled
 from stoix_like.config import catalogue
 from stoix_like.core.errors import TaskError
 from stoix_like.core.types import LearnerState
-from stoix_like.experiment.build import Experiment
-from stoix_like.experiment.callbacks.base import CallbackList
+from stoix_like.experiment.callbacks.base import CallbackList, RunContext
 from stoix_like.experiment.resume import ResumePoint
 from stoix_like.platform import hosts
 from stoix_like.platform.signals import Interrupted, Interrupts, in_background
@@ -21,7 +19,6 @@ from stoix_like.runtime.base import MAX_ITERATIONS
 from stoix_like.storage import metrics
 from stoix_like.storage.checkpoints import CheckpointWriter
 from stoix_like.storage.metrics import Line
-from stoix_like.storage.run_directory import RunDirectory
 
 CALL_SECONDS = 0.25  # How long the device works before the host looks at the clock and at signals.
 
@@ -31,21 +28,17 @@ class Loop:
 
     def __init__(
         self,
-        experiment: Experiment,
-        directory: RunDirectory,
+        context: RunContext,
         start: ResumePoint,
         callbacks: CallbackList,
         interrupts: Interrupts,
-        confirm_lock: Callable[[], None],
     ) -> None:
-        self.experiment, self.callbacks, self.interrupts = experiment, callbacks, interrupts
+        experiment, directory, _, self._confirm_lock = context
+        self.experiment, self.config, self.callbacks = experiment, experiment.config, callbacks
         self.step = self.saved_step = start.step
         # Several processes heed a signal only once all know of it, so that they save together.
         self._agreed = interrupts if hosts.count() == 1 else Interrupts()
-        self.status, self._launched = (
-            start.status,
-            time.monotonic() - start.wall_s,
-        )
+        self.status, self._launched = start.status, time.monotonic() - start.wall_s
         self._warned = set(self.status.diverged)
         self.returns = metrics.evaluation_returns(start.lines)
         self._worst = {k: min(x) for k, x in metrics.returns_of_members(start.lines).items()}
@@ -53,9 +46,8 @@ class Loop:
         keep = experiment.config.checkpoint
         self.writer = CheckpointWriter(directory.checkpoints, keep.keep_last, keep.keep_best)
         self.writer.settle(self.returns)  # A crash may have cut the thinning short.
-        self._checkpoints = directory.checkpoints
+        self._checkpoints, self._interrupts = directory.checkpoints, interrupts
         self.saving_seconds = 0.0  # For which saves have held training up.
-        self._confirm_lock = confirm_lock
         warmup = np.int32(max(experiment.runtime.hyperparams.warmup, start.learning_from))
         self.runtime = experiment.runtime.with_hyperparams(warmup=warmup)
 
@@ -72,26 +64,21 @@ class Loop:
     @property
     def reached_return(self) -> bool:
         """Whether every living member has just reached `stop_at_return`."""
-        goal = self.experiment.config.stop_at_return
+        goal = self.config.stop_at_return
         return goal is not None and self._worst.get(self.step, -math.inf) >= goal
 
     @property
     def finished(self) -> bool:
         """Whether the run has had its last evaluation."""
         evaluated = self.step in self.returns
-        return self.reached_return or (
-            evaluated and self.step >= self.experiment.config.total_steps
-        )
+        return self.reached_return or (evaluated and self.step >= self.config.total_steps)
 
     def run(self, state: LearnerState, advance: Compiled, evaluate: Compiled) -> None:
         """Goes on until the run is finished, a signal comes or a task fails, and saves."""
-        self.state = state
-        self._count, self._saved_at = 1, time.monotonic()
+        self.state, self._count, self._saved_at = state, 1, time.monotonic()
         self._origin = (self.step, time.monotonic())
         try:
-            self._do_what_is_due(
-                evaluate
-            )  # A signal may have cut short the evaluation of this step.
+            self._do_what_is_due(evaluate)  # A signal may have cut short this step's evaluation.
             while not self.finished:
                 self._advance(advance)
                 self._do_what_is_due(evaluate)
@@ -109,7 +96,7 @@ class Loop:
 
     def _advance(self, program: Compiled) -> None:
         """Iterates for about `CALL_SECONDS`, but never past a step at which something is due."""
-        config, runtime, first = self.experiment.config, self.runtime, self.iteration
+        config, runtime, first = self.config, self.runtime, self.iteration
         size = runtime.steps_per_iteration
         intervals = (config.eval.every_steps, config.log.every_steps, config.checkpoint.every_steps)
         stops = [(self.step // every + 1) * every for every in intervals if every]
@@ -129,7 +116,7 @@ class Loop:
         self._count = 1 if count == warming_up else fitting
 
     def _do_what_is_due(self, evaluate: Compiled) -> None:
-        config, size = self.experiment.config, self.runtime.steps_per_iteration
+        config, size = self.config, self.runtime.steps_per_iteration
         self._confirm_lock()
         self.writer.raise_if_failed()
         overdue = self._agree_with_hosts()
@@ -147,15 +134,10 @@ class Loop:
 
     def _agree_with_hosts(self) -> bool:
         """Settles all that depends on a process's clock or signals. Tells if a save is overdue."""
-        every = self.experiment.config.checkpoint.every_seconds
-        own = (
-            self._count,
-            self.interrupts.received,
-            0 < every <= time.monotonic() - self._saved_at,
-        )
-        self._count, signal, overdue = (
-            hosts.all_gather_arrays(np.array(own, np.int32)).max(0).tolist()
-        )
+        every = self.config.checkpoint.every_seconds
+        overdue = 0 < every <= time.monotonic() - self._saved_at
+        own = np.array([self._count, self._interrupts.received, overdue], np.int32)
+        self._count, signal, overdue = hosts.all_gather_arrays(own).max(0).tolist()
         self._agreed.received = self._agreed.received or signal
         return bool(overdue)
 
@@ -184,9 +166,8 @@ class Loop:
         if not self.status.living:
             raise self.experiment.divergence(diverged)
         for index in sorted(diverged.keys() - self._warned):
-            self.callbacks.on_warning(
-                f"{self.experiment.about_member(index, diverged[index])} The others go on."
-            )
+            cause = self.experiment.about_member(index, diverged[index])
+            self.callbacks.on_warning(f"{cause} The others go on.")
         self._warned = set(diverged)
 
     def _log(self, by_member: dict[int, Line]) -> None:
@@ -201,7 +182,7 @@ class Loop:
     def _save(self) -> None:
         if self.step == self.saved_step:
             return
-        began, config, runtime = time.monotonic(), self.experiment.config, self.runtime
+        began, config, runtime = time.monotonic(), self.config, self.runtime
         self.status.check(self.state.params, self.step)
         self._note_divergences()
         progress = {

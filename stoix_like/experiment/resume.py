@@ -47,9 +47,7 @@ def find_resume_point(
         raise Unreadable(f"{error}\n{advice}") from error
     warnings = list(start.warnings)
     for step, fault in faults.items():
-        place = hosts.broadcast_from_leader(
-            functools.partial(checkpoints.set_aside, folder / str(step))
-        )
+        place = hosts.from_leader(functools.partial(checkpoints.set_aside, folder / str(step)))
         warnings.append(f"{fault}. It is kept as {place}, and step {start.step} is used.")
 
     # The lines after the checkpoint are about to be written again.

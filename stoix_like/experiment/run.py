@@ -1,6 +1,7 @@
 """The last of a run's three stages, and `train`, which goes through all three."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +11,7 @@ from stoix_like.core.errors import RunError, UsageError, first_line
 from stoix_like.core.settings import settings_with
 from stoix_like.core.system import System
 from stoix_like.experiment.build import Experiment, build
-from stoix_like.experiment.callbacks.base import Callback
+from stoix_like.experiment.callbacks.base import Callback, RunContext
 from stoix_like.experiment.callbacks.console import ConsoleCallback
 from stoix_like.experiment.callbacks.curve import CurveCallback
 from stoix_like.experiment.callbacks.loggers import loggers_for
@@ -21,10 +22,7 @@ from stoix_like.storage.run_directory import RunDirectory
 
 
 def train(
-    system: type[System],
-    overrides: Layer,
-    command: Sequence[str] = (),
-    owns_process: bool = False,
+    system: type[System], overrides: Layer, command: Sequence[str] = (), owns_process: bool = False
 ) -> RunDirectory:
     """Resolves, builds and runs. It starts a run, or resumes the one in its `run_dir`.
 
@@ -60,22 +58,19 @@ def run(
     if experiment.loader:
         experiment.loader.prepare()
     label = f"{config.system.name}-{config.env.name.partition('/')[2]}"
-    where = config.run_dir or hosts.broadcast_from_leader(
-        lambda: str(RunDirectory.fresh(label).path)
-    )
+    where = config.run_dir or hosts.from_leader(lambda: str(RunDirectory.fresh(label).path))
     directory = RunDirectory.at(where)
-    console = ConsoleCallback(experiment, directory, command)
-    watching = [*loggers_for(config, directory), CurveCallback(experiment, directory), *callbacks]
-    watching = [*watching, console] if hosts.is_leader() else [console]
 
     with directory.claimed() as confirm_lock, contextlib.closing(experiment.evaluator):
+        context = RunContext(experiment, directory, command, confirm_lock)
+        watching = [*loggers_for(context), CurveCallback(context), *callbacks] * hosts.is_leader()
+        watching.append(ConsoleCallback(context))
         if experiment.is_sequential:
-            system = type(experiment.runtime.system)
-            members = SequentialPopulation(experiment, directory, command, watching)
-            members.run(lambda overrides: train(system, overrides))
+            train_member = functools.partial(train, type(experiment.runtime.system))
+            SequentialPopulation(context, watching).run(train_member)
         else:
             with Interrupts().handled() as interrupts:
-                Launch(experiment, directory, command, watching, interrupts, confirm_lock).run()
+                Launch(context, watching, interrupts).run()
     return directory
 
 

@@ -24,9 +24,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "chex", "flashbax", "orbax-checkp
 
 def read(directory: RunDirectory) -> dict[str, Any]:
     """The run's run.json, or for a new run just a fresh id. Collective."""
-    return hosts.broadcast_from_leader(
-        lambda: directory.read_info() or {"id": secrets.token_hex(8)}
-    )
+    return hosts.from_leader(lambda: directory.read_info() or {"id": secrets.token_hex(8)})
 
 
 def provenance(experiment: Experiment, command: Sequence[str]) -> dict[str, Any]:

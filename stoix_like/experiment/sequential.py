@@ -1,39 +1,28 @@
 """A population on a task outside JAX: its members train one after another, each as a run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from stoix_like.config import population
 from stoix_like.config.presets import Layer
 from stoix_like.core.errors import Diverged
 from stoix_like.experiment import run_info
-from stoix_like.experiment.build import Experiment
-from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending
-from stoix_like.experiment.status import Divergence
+from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending, RunContext
+from stoix_like.experiment.status import diverged_from_json, diverged_to_json
 from stoix_like.platform import hosts
 from stoix_like.platform.signals import Interrupted
 from stoix_like.storage import metrics
-from stoix_like.storage.run_directory import RunDirectory
 
 
 class SequentialPopulation:
     """Trains the members in `members/`, and keeps their settings, status and lines around them."""
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        directory: RunDirectory,
-        command: Sequence[str],
-        callbacks: Sequence[Callback],
-    ) -> None:
-        self.experiment, self.directory, self.callbacks = (
-            experiment,
-            directory,
-            CallbackList(callbacks),
+    def __init__(self, context: RunContext, callbacks: list[Callback]) -> None:
+        self.experiment, self.directory, command, _ = context
+        self.callbacks = CallbackList(callbacks)
+        self.info = info = run_info.read(self.directory) | run_info.provenance(
+            self.experiment, command
         )
-        self.info = info = run_info.read(directory) | run_info.provenance(experiment, command)
-        self.diverged: dict[int, Divergence] = {
-            x["member"]: Divergence(x["step"], x["cause"]) for x in info.get("diverged", ())
-        }
+        self.diverged = diverged_from_json(info.get("diverged", []))
 
     def run(self, train: Callable[[Layer], object]) -> None:
         """Calls `train` with the settings of each member that has not diverged."""
@@ -61,8 +50,7 @@ class SequentialPopulation:
         try:
             train(settings | {"run_dir": str(own.path), "allow": config.allow})
         except Diverged:
-            (found,) = hosts.broadcast_from_leader(lambda: own.read_info() or {})["diverged"]
-            self.diverged[index] = Divergence(found["step"], found["cause"])
+            self.diverged[index] = diverged_from_json(run_info.read(own)["diverged"])[0]
 
     @hosts.leader_only
     def _record(self, status: str) -> None:
@@ -71,11 +59,12 @@ class SequentialPopulation:
             for index in range(len(self.experiment.members))
             for line in metrics.read_lines(self.directory.member(index).metrics)
         ]
-        diverged = [{"member": i, **x._asdict()} for i, x in sorted(self.diverged.items())]
-        step = self.lines[-1]["step"] if self.lines else 0
-        self.directory.write_info(
-            self.info | {"status": status, "step": step, "diverged": diverged}
+        step, diverged = (
+            self.lines[-1]["step"] if self.lines else 0,
+            diverged_to_json(self.diverged),
         )
+        self.info.update(status=status, step=step, diverged=diverged)
+        self.directory.write_info(self.info)
         if self.lines:
             metrics.MetricsWriter(self.directory.metrics, self.lines)
 

@@ -42,6 +42,7 @@ class MetricAccumulator:
         steps, ends = self.iterations * steps_per_iteration, self.sums["episodes"]
         timings = {name: round(x, 3) for name, x in self.sums.items() if name.startswith("time/")}
         learnt = [name for name in self.sums if name not in (*ROLLOUT_METRICS, *timings)]
+        learning = self.learning_iterations
         judged = {"train/success_rate": self.sums["successes"]} if self.sums["judged"] else {}
         return {
             "train/return": _short(self.sums["episode_return"] / ends) if ends else None,
@@ -50,10 +51,7 @@ class MetricAccumulator:
             **{name: _short(successes / ends) for name, successes in judged.items()},
             "train/steps_per_s": round(steps / self.seconds, 1),
             **timings,
-            **{
-                name: _short(self.sums[name] / self.learning_iterations)
-                for name in (learnt if self.learning_iterations else ())
-            },
+            **{name: _short(self.sums[name] / learning) for name in learnt if learning},
         }
 
 
@@ -65,6 +63,16 @@ class Divergence(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.cause} at step {self.step}."
+
+
+def diverged_to_json(diverged: dict[int, Divergence]) -> list[dict[str, Any]]:
+    """The diverged members as run.json and checkpoints list them."""
+    return [{"member": i, **x._asdict()} for i, x in sorted(diverged.items())]
+
+
+def diverged_from_json(listed: list[dict[str, Any]]) -> dict[int, Divergence]:
+    """Reads what `diverged_to_json` wrote."""
+    return {x["member"]: Divergence(x["step"], x["cause"]) for x in listed}
 
 
 @dataclass
@@ -82,14 +90,14 @@ class PopulationStatus:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """Reads what `to_json` wrote."""
-        diverged = {x["member"]: Divergence(x["step"], x["cause"]) for x in saved["diverged"]}
+        diverged = diverged_from_json(saved["diverged"])
         return cls([MetricAccumulator(**accumulator) for accumulator in saved["tallies"]], diverged)
 
     def to_json(self) -> dict[str, Any]:
         """The status as plain data, for a checkpoint's `progress`."""
         return {
             "tallies": [dataclasses.asdict(accumulator) for accumulator in self.accumulators],
-            "diverged": [{"member": i, **x._asdict()} for i, x in sorted(self.diverged.items())],
+            "diverged": diverged_to_json(self.diverged),
         }
 
     @property
@@ -124,15 +132,9 @@ class PopulationStatus:
 
     def training_lines(self, steps_per_iteration: int) -> dict[int, Line]:
         """By member, the line about the iterations since the last call."""
-        accumulators, self.accumulators = (
-            self.accumulators,
-            [MetricAccumulator() for _ in self.accumulators],
-        )
-        return {
-            i: accumulators[i].line(steps_per_iteration)
-            for i in self.living
-            if accumulators[i].iterations
-        }
+        sums = self.accumulators
+        self.accumulators = [MetricAccumulator() for _ in sums]
+        return {i: sums[i].line(steps_per_iteration) for i in self.living if sums[i].iterations}
 
     def evaluation_lines(self, scores: EpisodeScores, step: int) -> Iterator[tuple[int, Line]]:
         """Yields each living member's number and line, unless its return is not finite."""

@@ -86,6 +86,6 @@ def raise_together(function: Callable[[], T], *kinds: type[Exception]) -> T:
     return result
 
 
-def broadcast_from_leader(function: Callable[[], T]) -> T:
+def from_leader(function: Callable[[], T]) -> T:
     """Collective. Only process 0 calls `function`, and all get its plain result or its error."""
     return all_gather_json(raise_together(lambda: function() if is_leader() else None))[0]

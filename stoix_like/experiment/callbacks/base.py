@@ -5,7 +5,18 @@ from typing import Any, NamedTuple
 
 from etils.epath import Path
 
+from stoix_like.experiment.build import Experiment
 from stoix_like.storage.metrics import Line
+from stoix_like.storage.run_directory import RunDirectory
+
+
+class RunContext(NamedTuple):
+    """A run that is under way in this process."""
+
+    experiment: Experiment
+    directory: RunDirectory
+    command: Sequence[str]  # The command line that started it, if there was one.
+    confirm_lock: Callable[[], None]  # Raises if another process has taken the directory over.
 
 
 class Ending(NamedTuple):

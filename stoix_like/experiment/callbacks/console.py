@@ -3,35 +3,31 @@
 import shlex
 import statistics
 import sys
-from collections.abc import Sequence
 
 from stoix_like.core import spaces, user_code
 from stoix_like.core.settings import settings_with
 from stoix_like.experiment.build import MAX_NAMED, Experiment
-from stoix_like.experiment.callbacks.base import Callback, Ending
+from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
 from stoix_like.platform import hosts
 from stoix_like.platform.costs import size_in_bytes
 from stoix_like.platform.placement import learners
 from stoix_like.platform.terminal import Console, score
 from stoix_like.storage import metrics
 from stoix_like.storage.metrics import Line
-from stoix_like.storage.run_directory import RunDirectory
 
 
 class ConsoleCallback(Callback):
     """Shows the set-up, the progress and the summary on process 0, and warnings on any process."""
 
-    def __init__(
-        self, experiment: Experiment, directory: RunDirectory, command: Sequence[str]
-    ) -> None:
-        self._experiment, self._directory, self._command = experiment, directory, command
-        self._console = Console(experiment.config.log.console and hosts.is_leader())
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._experiment = context, context.experiment
+        self._console = Console(context.experiment.config.log.console and hosts.is_leader())
 
     def on_start(self, step: int) -> None:
         """Shows the set-up, and starts the progress bar."""
         experiment, config = self._experiment, self._experiment.config
         unit = config.step_unit.removeprefix("environment ")
-        where = f"{self._directory.path}" + f" (resuming at step {step:,})" * bool(step)
+        where = f"{self._context.directory.path}" + f" (resuming at step {step:,})" * bool(step)
         heading = f"{experiment.title}, {config.total_steps:,} {unit}"
         self._console.table(heading, {**overview(experiment), "run_dir": where})
         for notice in experiment.notices:
@@ -56,8 +52,7 @@ class ConsoleCallback(Callback):
 
     def on_end(self, ending: Ending) -> None:
         """Shows the return, the files and the command to run next."""
-        rows = _summary(self._experiment, self._directory, self._command, ending)
-        self._console.table(ending.message, rows)
+        self._console.table(ending.message, _summary(self._context, ending))
 
 
 def overview(experiment: Experiment) -> dict[str, str]:
@@ -86,17 +81,15 @@ def overview(experiment: Experiment) -> dict[str, str]:
     }
 
 
-def _summary(
-    experiment: Experiment, directory: RunDirectory, command: Sequence[str], ending: Ending
-) -> dict[str, str]:
-    from stoix_like.storage import checkpoints
+def _summary(context: RunContext, ending: Ending) -> dict[str, str]:
+    from stoix_like.storage import checkpoints  # It imports Orbax, which `--help` avoids.
 
+    experiment, directory, command, _ = context
     evaluations, path = [x for x in ending.lines if "eval/return" in x], str(directory.path)
     table = {}
     if evaluations:
-        table["return"] = (_of_members if experiment.members[1:] else _of_one)(
-            experiment, evaluations
-        )
+        describe = _of_members if experiment.members[1:] else _of_one
+        table["return"] = describe(experiment, evaluations)
     if steps := checkpoints.saved_steps(directory.checkpoints):
         table["checkpoint"] = str(directory.checkpoints / str(steps[-1]))
     if directory.curve.exists():
@@ -130,12 +123,10 @@ def _of_one(experiment: Experiment, evaluations: list[Line]) -> str:
 def _of_members(experiment: Experiment, evaluations: list[Line]) -> str:
     """A line for each of the best points of the grid."""
     latest = {i: own[-1] for i, own in metrics.by_member(evaluations).items()}
-    end = (
-        0 if experiment.is_sequential else evaluations[-1]["step"]
-    )  # Which diverged members did not reach.
+    last = 0 if experiment.is_sequential else evaluations[-1]["step"]  # Unless one diverged.
     results = []
     for label, members in experiment.grid_points.items():
-        ends = [latest[i] for i in members if i in latest and latest[i]["step"] >= end]
+        ends = [latest[i] for i in members if i in latest and latest[i]["step"] >= last]
         if returns := [line["eval/return"] for line in ends]:
             mean = statistics.fmean(returns)
             spread = f"{score(min(returns))} to {score(max(returns))}"

@@ -5,12 +5,10 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stoix_like.experiment.build import Experiment
-from stoix_like.experiment.callbacks.base import Callback, Ending
+from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
 from stoix_like.platform.signals import in_background
 from stoix_like.storage import files, metrics
 from stoix_like.storage.metrics import Line
-from stoix_like.storage.run_directory import RunDirectory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,8 +20,7 @@ MAX_LABELS = 10
 class CurveCallback(Callback):
     """Draws learning_curve.png when a launch ends."""
 
-    experiment: Experiment
-    directory: RunDirectory
+    context: RunContext
 
     def on_compiling(self) -> None:
         """Imports Matplotlib, which is slow, while there is nothing else to do."""
@@ -32,9 +29,9 @@ class CurveCallback(Callback):
     def on_end(self, ending: Ending) -> None:
         """Draws all of the run's lines, from every launch."""
         if ending.lines and not ending.brief:
-            run = self.experiment
+            run = self.context.experiment
             picture = draw(ending.lines, run.title, run.config.step_unit, run.grid_points)
-            files.write_whole(self.directory.curve, picture)
+            files.write_whole(self.context.directory.curve, picture)
 
 
 def draw(lines: list[Line], title: str, unit: str, points: dict[str, list[int]]) -> bytes:

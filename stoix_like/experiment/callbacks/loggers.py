@@ -3,24 +3,18 @@
 import dataclasses
 from typing import Any
 
-from stoix_like.config.schema import LogConfig, RunConfig
-from stoix_like.core.errors import UsageError, require_extra
-from stoix_like.experiment.callbacks.base import Callback, Ending
+from stoix_like.config.schema import RunConfig
+from stoix_like.core.errors import UsageError
+from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
 
 
-def require_extras(config: LogConfig) -> None:
-    """Refuses a logger whose library is not installed."""
-    for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
-        if getattr(config, extra):
-            require_extra(extra, module, f"log.{extra}=true")
-
-
-def loggers_for(config: RunConfig, directory: RunDirectory) -> list[Callback]:
+def loggers_for(context: RunContext) -> list[Callback]:
     """The loggers that the `log.*` settings ask for."""
+    config = context.experiment.config
     asked = {TensorBoardLogger: config.log.tensorboard, WandbLogger: config.log.wandb}
-    return [logger(config, directory) for logger, wanted in asked.items() if wanted]
+    return [logger(config, context.directory) for logger, wanted in asked.items() if wanted]
 
 
 @dataclasses.dataclass
