@@ -1,0 +1,98 @@
+"""Programs written against release 0.1.0 keep working. data/released/ is as it was released."""
+
+import importlib.util
+import re
+from dataclasses import dataclass
+
+import jax
+import pytest
+
+import stoix_like
+from stoix_like.core.recordings import Lesson, SequenceSpec
+from stoix_like.core.settings import settings_with
+from systems.mpo import MPO, MPOConfig
+from tests import surface
+from tests.support import AS_A_USER, KEY, ROOT, built, finish, launch, simulator, small_mpo
+
+RELEASED = ROOT / "tests/data/released"
+
+
+def released(example):
+    spec = importlib.util.spec_from_file_location(example, RELEASED / f"{example}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_every_released_promise_stands_and_signatures_gain_only_optional_arguments():
+    offered = list(surface.surface())
+    for promise in set((RELEASED / "surface.txt").read_text().splitlines()) - set(offered):
+        assert promise.endswith(")"), promise
+        longer = re.escape(promise[:-1]) + r"(, (\w+=[^,]+|\*|\*\*\w+))+\)"
+        assert any(re.fullmatch(longer, line) for line in offered), promise
+
+
+@pytest.mark.parametrize(
+    ("example", "name", "metric"),
+    [("changed_loss", "SoftMPO", "loss/bonus"), ("new_algorithm", "A2C", "loss/critic")],
+)
+def test_a_released_example_system_traces_with_its_own_metric(example, name, metric):
+    system = getattr(released(example), name)
+    runtime = built(system, {"env": "probe/detour"}, jax.devices()[:1]).runtime
+    assert metric in runtime.trace_advance().out_info[1].names
+
+
+@pytest.mark.parametrize(
+    ("example", "name"), [("jax_task", "Homing"), ("gymnasium_task", "Thermostat")]
+)
+def test_a_released_example_task_is_accepted(example, name, monkeypatch):
+    monkeypatch.syspath_prepend(RELEASED)
+    spec = simulator(f"python/{example}:{name}").spec
+    assert spec.observations.shape == ((2,) if name == "Homing" else (1,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["changed_loss", "new_algorithm", "jax_task", "gymnasium_task"])
+def test_a_released_example_runs_unchanged(example):
+    words = [] if example.endswith("task") else ["env=gymnax/cartpole", "total_steps=4096"]
+    status, out, err = finish(launch(RELEASED / f"{example}.py", *words, env=AS_A_USER))
+    assert (status, "Finished at step" in out) == (0, True), err
+
+
+def test_lesson_and_study_can_be_overridden_and_called_under_their_released_names():
+    class Studious(MPO):
+        def lesson(self, fraction):
+            usual = super().lesson(fraction)
+            return Lesson(usual.updates, 2 * usual.windows, usual.length, lead=usual.lead)
+
+        def study(self, agent, recorded, key, progress):
+            agent, metrics = super().study(agent, recorded, key, progress)
+            return agent, {**metrics, "studied": 1.0}
+
+    class Later(Studious):
+        pass
+
+    plain = small_mpo(simulator("probe/detour").spec)
+    system = Later(plain.config, plain.network.config, plain.spec, plain.num_envs)
+    assert SequenceSpec(*system.sequence_spec(0.5)) == plain.sequence_spec(1.0)
+
+    def learn(key):
+        return system.learn(system.init(key), None, key, 0.0)[1]
+
+    assert {"studied", "loss/critic"} < set(
+        jax.eval_shape(jax.vmap(learn, axis_name="data"), KEY[None])
+    )
+
+
+def test_a_setting_that_a_subclass_declares_again_keeps_its_meaning():
+    @dataclass(frozen=True)
+    class Mine(MPOConfig):
+        normalise_values: bool = stoix_like.setting(False, "Mine.")
+        num_atoms: int = 11
+        entropy_weight: float = 0.5
+
+    assert settings_with(Mine(), "defines_critic") == settings_with(
+        MPOConfig(), "defines_critic"
+    ) | {
+        "normalise_values": False,
+        "num_atoms": 11,
+    }
