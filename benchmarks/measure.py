@@ -40,13 +40,13 @@ EPISODES = "eval.episodes=128"  # As many as the evaluations of Rejax and Stoix 
 SEEDS = [0, 1, 2, 3, 4]  # The presets were tuned on seeds from 100 up.
 TIME_LIMIT = 600
 REJAX = ["rejax==0.1.3", "gymnax==0.0.9"]
-REPLICATED = ("jax", "jaxlib", "ml-dtypes", "flax", "optax")  # A peer gets our versions of these.
+SHARED = ("jax", "jaxlib", "ml-dtypes", "flax", "optax")  # A peer gets our versions of these.
 FINAL = ("episodes=100", "seed=1000", "json=true")  # Episodes that no run has seen.
 
 T = TypeVar("T")
 
 
-def peer_python(name: str, packages: Sequence[str], shared: Sequence[str] = REPLICATED) -> str:
+def peer_python(name: str, packages: Sequence[str], shared: Sequence[str] = SHARED) -> str:
     """The interpreter of `.venv-NAME`, which gets `packages`, and our versions of `shared`."""
     folder = ROOT / f".venv-{name}"
     python = str(folder / "bin/python")
@@ -61,7 +61,7 @@ def peer_python(name: str, packages: Sequence[str], shared: Sequence[str] = REPL
 
 
 def rejax_python() -> str:
-    return peer_python("rejax", REJAX, (*REPLICATED, "brax", "mujoco", "mujoco-mjx"))
+    return peer_python("rejax", REJAX, (*SHARED, "brax", "mujoco", "mujoco-mjx"))
 
 
 def one_on_each_core(jobs: Iterable[Callable[[], T]]) -> list[T]:
@@ -80,7 +80,7 @@ def one_on_each_core(jobs: Iterable[Callable[[], T]]) -> list[T]:
 @functools.cache
 def device() -> str:
     """JAX's, asked for in another process so that this one holds no accelerator."""
-    code = "from stoix_like.runtime import placement as p; p.skip_absent_tpu()"
+    code = "from stoix_like.platform import cpu as p; p.skip_absent_tpu()"
     command = [sys.executable, "-c", f"{code}; print(p.jax.devices()[0].device_kind)"]
     return subprocess.check_output(command, cwd=ROOT, text=True).strip()
 

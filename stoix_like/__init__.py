@@ -86,7 +86,7 @@ def __getattr__(name: str) -> Any:
 
 
 def main(system: type[System]) -> NoReturn:
-    """Trains `system` with the settings on the command line, and exits."""
+    """Gives a `System` class the training command: trains it with `sys.argv`, and exits."""
     from stoix_like.cli import train
 
     train.main(system)

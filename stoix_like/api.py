@@ -27,12 +27,12 @@ from stoix_like.storage import files, metrics
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run."""
+    """A finished run, as `train` returns it."""
 
-    run_dir: os.PathLike[str]
-    step: int
+    run_dir: os.PathLike[str]  # Where it lives.
+    step: int  # The step that it ended at.
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)  # The lines of metrics.jsonl.
-    policy: Policy  # Of the last checkpoint. In a population, member 0's.
+    policy: Policy  # That of the last checkpoint. In a population it is member 0's.
 
 
 def train(
@@ -42,11 +42,13 @@ def train(
     torso: nn.Module | None = None,
     **settings: Any,
 ) -> Run:
-    """Starts or resumes a run, as `python -m systems.NAME` does.
+    """Starts or resumes a run, as `python -m systems.NAME` does, and returns it when it is done.
+
+    It leaves JAX's settings and the signal handlers as it found them.
 
     Args:
-        algorithm: "mpo", "vmpo", "spo", "ppo", or a class of your own.
-        torso: A Flax module that takes a batch of observations, in the place of the MLP.
+        algorithm: "mpo", "vmpo", "spo", "ppo", or a `System` class of your own.
+        torso: A Flax module to use in the place of the MLP. It takes a batch of observations.
         settings: The keys of the command line. A group is a dictionary, `system={"gamma": 0.9}`,
             or its keys are dotted, `**{"system.gamma": 0.9}`. `env` is "SUITE/NAME", a gymnax or
             Brax environment, or a function that makes a Gymnasium one.
@@ -54,7 +56,7 @@ def train(
     Raises:
         UsageError: For a mistake in the arguments, before anything is written.
         RunError: If the run fails.
-        KeyboardInterrupt: After saving.
+        KeyboardInterrupt: After Ctrl-C, once the run has been saved.
     """
     from stoix_like.experiment import run
 
@@ -91,17 +93,17 @@ def load_policy(
     activation: str | None = None,
     torso: nn.Module | None = None,
 ) -> Policy:
-    """The policy in a run directory, a checkpoint or an export.
+    """Opens the policy in a run directory, a checkpoint or an export.
 
     Args:
-        path: Local, or gs://.
-        checkpoint: "last", "best" or a step.
-        member: Which of a population's, counted from 0.
+        path: A local path, or one that starts with gs://.
+        checkpoint: Which of a run's checkpoints: "last", "best" or a step.
+        member: Which member of a population, counted from 0.
         allow: The modules that hold the run's own system or torso. No other is imported.
-        ema: Whether to use the moving average of the weights, where the run kept one.
-        env: For a bare checkpoint, which has no settings: its task.
-        activation: Likewise, if that is not "relu".
-        torso: The module that it was trained with, if its settings could not be saved.
+        ema: Whether to use the moving average of the weights, if the run kept one.
+        env: The task, for a checkpoint that does not record its settings.
+        activation: The nonlinearity of such a checkpoint's network, if it is not "relu".
+        torso: The module that it was trained with, if that module's fields could not be saved.
     """
     if torso is not None:
         _torso_settings(torso)
@@ -150,14 +152,14 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _name_of_task(task: Any) -> str:
-    """That of its class or function, under which a later process can make it again."""
+    """Registers a task under the name of its class or function, which a later process imports."""
     maker = task[0] if isinstance(task, tuple) and task else getattr(task, "func", task)
     maker = maker if hasattr(maker, "__qualname__") else type(maker)
     return user_code.register(user_code.qualified(maker), task)
 
 
 def _torso_settings(module: nn.Module) -> dict[str, Any]:
-    """Its class and arguments. If those are not plain data, only the object itself will do."""
+    """The settings that name a torso: its class and its fields, or else the object itself."""
     fields = [x for x in dataclasses.fields(module) if x.name not in ("parent", "name")]
     given = {x.name: value for x in fields if (value := getattr(module, x.name)) is not x.default}
     try:

@@ -18,11 +18,13 @@ LEAVING_SECONDS = 10
 
 @dataclass(frozen=True)
 class ClusterConfig:
+    """The `cluster.*` settings, by which the processes of one run find each other."""
+
     coordinator: str | None = setting(None, "HOST:PORT at which process 0 meets the others.")
     processes: int | None = setting(None, "How many processes the run has.", least=1)
-    process: int | None = setting(None, "This one's number, from 0.", least=0)
+    process: int | None = setting(None, "The number of this process, from 0.", least=0)
     detect: bool | None = setting(
-        None, "Have JAX find those three. Default: only on a TPU slice, or under a parallel srun."
+        None, "Have JAX detect the cluster. Default: only on a TPU slice, or under a parallel srun."
     )
     start_timeout: int = setting(300, "Seconds to wait for the other processes to start.", least=1)
     timeout: int = setting(60, "Seconds of silence after which a process counts as dead.", least=2)
@@ -42,7 +44,7 @@ class ClusterConfig:
 
 
 def running_on_one(environment: Mapping[str, str]) -> bool:
-    """Judged by variables alone, so that no network is asked."""
+    """Whether these environment variables show a cluster. No network is asked."""
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return True
     # JAX sets this one on import, if the machine has TPU chips.
@@ -55,13 +57,17 @@ def running_on_one(environment: Mapping[str, str]) -> bool:
 
 
 def is_wanted(config: ClusterConfig) -> bool:
+    """Whether the run has several processes, by its settings or else by its surroundings."""
     if config.detect is None and not config.coordinator:
         return running_on_one(os.environ)
     return config.detect or (config.processes or 1) > 1
 
 
 def join(config: ClusterConfig) -> None:
-    """Before any other use of JAX's devices. Does nothing for a run that has one process."""
+    """Meets the other processes, which must come before any use of JAX's devices.
+
+    It does nothing for a run that has one process.
+    """
     if jax.distributed.is_initialized() or not is_wanted(config):
         return
     detect = config.detect or not config.coordinator
@@ -95,9 +101,9 @@ def join(config: ClusterConfig) -> None:
 
 
 def leave(patiently: bool) -> bool:
-    """Tells if there is a cluster, for which JAX would wait for minutes as Python exits.
+    """Leaves the cluster, and tells whether there was one. JAX would wait for minutes at exit.
 
-    With patience the others get a little time to stop too: when process 0 goes, JAX aborts them.
+    `patiently` gives the others a little time to stop too, as JAX aborts them when process 0 goes.
     """
     if (joined := jax.distributed.is_initialized()) and patiently:
         concurrent.futures.wait([in_background(jax.distributed.shutdown)], LEAVING_SECONDS)

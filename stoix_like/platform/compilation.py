@@ -20,10 +20,13 @@ _this_thread = threading.local()
 def start(
     program: Lowered, runs_once: bool = False, if_new: Callable[[Compiled], None] | None = None
 ) -> "Future[Compiled]":
-    """On a CPU, optimising a program that `runs_once` would cost more than it saves.
+    """Compiles `program` in a thread of its own.
 
-    `if_new` gets a program that JAX's cache did not have. One from there has lost its object code,
-    and would fail only when it had been stored again, loaded and called.
+    Args:
+        program: What to compile.
+        runs_once: On a CPU such a program is not optimised, which would cost more than it saves.
+        if_new: Is given the program unless it came from JAX's cache. One from there has lost its
+            object code, and would fail only when it had been stored again, loaded and called.
     """
     if if_new:
         _notice_misses()
@@ -52,14 +55,14 @@ def _notice_misses() -> None:
 
 
 def local_cache() -> str | None:
-    """The cache's folder, if it is on and is not a bucket."""
+    """The folder of JAX's compilation cache, if that is on and is not a bucket."""
     folder = jax.config.values["jax_compilation_cache_dir"] or ""
     on = jax.config.values["jax_enable_compilation_cache"] and "://" not in folder
     return folder if on else None
 
 
 def enable_cache() -> str | None:
-    """Turns the cache on. If it cannot be written, says so instead."""
+    """Turns JAX's compilation cache on, or returns the reason why it cannot be written."""
     if not jax.config.values["jax_enable_compilation_cache"]:
         return None
     folder = jax.config.values["jax_compilation_cache_dir"]

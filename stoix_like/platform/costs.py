@@ -18,16 +18,18 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 class Collective(NamedTuple):
+    """One kind of exchange between devices, such as an all-reduce, in a compiled program."""
+
     kind: str
     places: int  # In the program. One inside a loop runs many times.
     largest_bytes: int  # Of a result.
 
 
 def product_flops(program: Jaxpr) -> int:
-    """Of the matrix products and convolutions on one device.
+    """Counts the FLOPs of a program's matrix products and convolutions on one device.
 
     XLA's own estimate counts every loop's body once. Here a `scan` counts in full, a `while`
-    once, and a `cond` as its dearest branch.
+    once, and a `cond` as its most costly branch.
     """
     total = 0
     for equation in program.eqns:
@@ -50,6 +52,7 @@ def _own_flops(equation: JaxprEqn) -> int:
 
 
 def collectives(program: Compiled) -> list[Collective]:
+    """The exchanges between devices that a program makes, by kind."""
     sizes = collections.defaultdict(list)
     for shapes, kind in _COLLECTIVE.findall(program.as_text() or ""):
         sizes[kind].append(sum(_bytes(bits, sides) for _, bits, sides in _ARRAY.findall(shapes)))
@@ -57,11 +60,12 @@ def collectives(program: Compiled) -> list[Collective]:
 
 
 def size_in_bytes(tree: Tree) -> int:
+    """The size of all of a tree's arrays, which may be abstract."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def peak_bytes(program: Compiled) -> int:
-    """On one device. Donated arguments become outputs, and count once."""
+    """The most memory that a program needs on one device. Donated arguments count once."""
     use: Any = program.memory_analysis()
     passed = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     return passed + use.temp_size_in_bytes + use.generated_code_size_in_bytes

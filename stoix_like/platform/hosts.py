@@ -20,19 +20,23 @@ T = TypeVar("T")
 
 
 def count() -> int:
+    """How many processes the run has."""
     return jax.process_count() if jax.distributed.is_initialized() else 1
 
 
 def index() -> int:
+    """This process's number, from 0."""
     return jax.process_index() if count() > 1 else 0
 
 
 def is_leader() -> bool:
-    """Process 0 logs, and writes all of a run directory but the other processes' shards."""
+    """Whether this is process 0, which logs, and writes all but the others' shards."""
     return index() == 0
 
 
 def leader_only(function: Callable[P, None]) -> Callable[P, None]:
+    """Decorates a function so that it does nothing in any process but the leader."""
+
     @functools.wraps(function)
     def unless_following(*arguments: P.args, **options: P.kwargs) -> None:
         if is_leader():
@@ -42,7 +46,7 @@ def leader_only(function: Callable[P, None]) -> Callable[P, None]:
 
 
 def share(size: int) -> slice:
-    """This process's part of something that is split over the mesh."""
+    """This process's part of `size` things that are split over the mesh."""
     return slice(index() * size // count(), (index() + 1) * size // count())
 
 
@@ -52,14 +56,14 @@ def local(tree: Tree) -> Tree:
 
 
 def all_gather_arrays(tree: Tree) -> Tree:
-    """Collective. Every process's NumPy arrays, on a new first axis."""
+    """Stacks every process's NumPy arrays on a new first axis. Collective."""
     if count() == 1:
         return jax.tree.map(lambda x: np.asarray(x)[None], tree)
     return multihost_utils.process_allgather(tree)
 
 
 def all_gather_json(value: Any) -> list[Any]:
-    """Collective. Every process's `value`, which is plain data."""
+    """Lists every process's `value`, which must be plain data. Collective."""
     if count() == 1:
         return [value]
     text = json.dumps(value).encode()
@@ -73,7 +77,7 @@ def all_gather_json(value: Any) -> list[Any]:
 
 
 def raise_together(function: Callable[[], T], *kinds: type[Exception]) -> T:
-    """Collective. Where `function` raises one of our errors in any process, it does so in all."""
+    """Calls `function`. If it raises one of our errors in any process, all raise it. Collective."""
     if count() == 1:
         return function()
     kinds, fault = (*kinds, UsageError, RunError), None
@@ -87,5 +91,5 @@ def raise_together(function: Callable[[], T], *kinds: type[Exception]) -> T:
 
 
 def from_leader(function: Callable[[], T]) -> T:
-    """Collective. Only process 0 calls `function`, and all get its plain result or its error."""
+    """Calls `function` in process 0, and gives all its plain result or its error. Collective."""
     return all_gather_json(raise_together(lambda: function() if is_leader() else None))[0]

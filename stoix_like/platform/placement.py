@@ -1,6 +1,7 @@
-"""Where the learner state lives: on a mesh along whose `data` axis environments are split.
+"""Where the learner state lives on the mesh of devices.
 
-Along its other axis lie groups of devices that have different members, and never talk.
+The mesh has two axes. Environments are split along `data`. Along `groups` lie sets of devices that
+train different members of a population, and so never exchange anything.
 """
 
 import functools
@@ -19,7 +20,7 @@ REPLICATED, SHARDED = PartitionSpec(), PartitionSpec(AXIS)
 
 
 def make_mesh(devices: Sequence[Any], groups: int = 1) -> Mesh:
-    """Each process's devices lie together, so that its environments do."""
+    """A mesh [groups, data] in which each process's devices, and so its environments, adjoin."""
     ordered = np.array(sorted(devices, key=lambda x: x.process_index))
     return Mesh(ordered.reshape(groups, -1), (GROUPS, AXIS))
 
@@ -30,11 +31,15 @@ def learners(mesh: Mesh) -> int:
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """The sharding that puts a whole copy on every device."""
     return NamedSharding(mesh, REPLICATED)
 
 
 def partition(state: LearnerState, whole: PartitionSpec = REPLICATED) -> LearnerState:
-    """For every leaf `whole`, which covers any axis of members, or that and then `SHARDED`."""
+    """The `PartitionSpec` of each leaf: environments and replay are split, and the rest is not.
+
+    `whole` is the spec of what is not split, which still covers a population's axis of members.
+    """
     by_environment, axis = {"buffer_state", "env_state", "timestep"}, len(whole)
     split = PartitionSpec(*whole, AXIS)
 
@@ -45,7 +50,7 @@ def partition(state: LearnerState, whole: PartitionSpec = REPLICATED) -> Learner
 
 
 def placed(shapes: Tree, specs: Tree, mesh: Mesh) -> Tree:
-    """Abstract arrays with their shardings, to compile for and to restore into."""
+    """Abstract arrays with these shapes and specs, to compile for and to restore into."""
 
     def place(shape: Tree, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=NamedSharding(mesh, spec))
@@ -54,7 +59,7 @@ def placed(shapes: Tree, specs: Tree, mesh: Mesh) -> Tree:
 
 
 def place_like(old: Tree, new: Tree) -> Tree:
-    """`new` on the devices of `old`, with a copy for every member where that is a population."""
+    """Puts `new` on the devices of `old`, with a copy for each member of a population."""
 
     def place(old: jax.Array, new: Any) -> jax.Array:
         whole = np.broadcast_to(jax.device_get(new), old.shape).astype(old.dtype)

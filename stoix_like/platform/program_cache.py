@@ -1,6 +1,6 @@
-"""Whole compiled programs on disk, so that a run which has been seen before is not even traced.
+"""Keeps compiled programs on disk by their settings, so that a repeated run is not even traced.
 
-JAX's own cache finds a program by its text, and tracing for that is half of a short warm run.
+JAX's own cache finds a program by its text, and tracing to get that is half of a short warm run.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _DIGEST_BYTES = 32
 
 @dataclass(frozen=True)
 class ProgramCache:
-    """A program is kept under its text, and a link leads there from what it was made from."""
+    """Stores each program under a hash of its text, with a link from a hash of its sources."""
 
     folder: Path
     devices: Sequence[Any]

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C: at once where there is nothing to lose, and otherwise at the next pause."""
+"""Handles SIGTERM and Ctrl-C: at once where nothing can be lost, and otherwise at a safe point."""
 
 import contextlib
 import math
@@ -19,19 +19,26 @@ _THREAD_NAME = "stoix-like background"
 
 
 class Interrupted(BaseException):
+    """A signal has asked the process to stop. `number` is that of the signal."""
+
     def __init__(self, number: int) -> None:
         super().__init__(signal.Signals(number).name)
         self.number = number
 
 
 class Interrupts:
+    """Receives SIGTERM and SIGINT, and raises them as `Interrupted`."""
+
     def __init__(self) -> None:
         self.received = 0  # The number of the latest signal.
         self._deferred = False
 
     @contextlib.contextmanager
     def handled(self) -> Iterator["Interrupts"]:
-        """Signals raise `Interrupted` in this block. Only the main thread can receive them."""
+        """Installs the handlers for this block, and then puts back the earlier ones.
+
+        It does nothing outside the main thread, which alone can receive signals.
+        """
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
@@ -64,6 +71,7 @@ class Interrupts:
             self._deferred = before
 
     def check(self) -> None:
+        """Raises `Interrupted` if a signal has come."""
         if self.received:
             raise Interrupted(self.received)
 
@@ -84,9 +92,9 @@ class Interrupts:
 
 
 def in_background(function: Callable[[], T]) -> "Future[T]":
-    """Python handles no signal while its main thread is inside XLA, so long calls go elsewhere.
+    """Calls `function` in a thread that, unlike an executor's, does not hold up the process's exit.
 
-    Unlike an executor's, this thread does not hold up the process's exit.
+    Long calls go there because Python handles no signal while its main thread is inside XLA.
     """
     future: Future[T] = Future()
 
@@ -101,4 +109,5 @@ def in_background(function: Callable[[], T]) -> "Future[T]":
 
 
 def background_work_remains() -> bool:
+    """Whether any call that `in_background` started is still running."""
     return any(thread.name == _THREAD_NAME for thread in threading.enumerate())

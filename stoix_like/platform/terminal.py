@@ -12,6 +12,7 @@ QUIET_SECONDS = 30  # Without a terminal, the longest wait for a line.
 
 
 def duration(seconds: float) -> str:
+    """A length of time in words, such as `2 min 05 s`."""
     minutes, whole = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60:02} min"
@@ -19,12 +20,15 @@ def duration(seconds: float) -> str:
 
 
 def score(value: float | None) -> str:
+    """A return with as many digits as are worth reading, or a dash if there is none."""
     if value is None:
         return "-"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
 class Console:
+    """Prints text as it is, with no markup. Unless it is `shown`, it prints nothing."""
+
     def __init__(self, shown: bool = True) -> None:
         plain = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False}
         self._rich = rich.console.Console(quiet=not shown, **plain)  # type: ignore[arg-type]
@@ -32,10 +36,12 @@ class Console:
         self._last_line = time.monotonic()
 
     def say(self, text: str) -> None:
+        """Prints a line, above the bar if there is one."""
         self._rich.print(text, soft_wrap=True)
         self._last_line = time.monotonic()
 
     def table(self, heading: str, rows: Mapping[str, str]) -> None:
+        """Prints a heading, and under it each row's name and text."""
         lines = (
             f"  {name:<11} {text}".replace("\n", "\n" + " " * 14) for name, text in rows.items()
         )
@@ -62,7 +68,7 @@ class Console:
     def progress(
         self, step: int, total: int, rate: float, value: float | None, evaluated: bool
     ) -> None:
-        """`value` is the latest evaluation's return, which is new if `evaluated`."""
+        """Shows how far the run is. `value` is the latest return, which is new if `evaluated`."""
         left = duration(max(total - step, 0) / rate)
         done = f"{step:>{len(f'{total:,}')},}/{total:,}"
         text = f"{done}  {rate:,.0f} steps/s  return {score(value)}  {left} left"
