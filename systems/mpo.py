@@ -116,6 +116,7 @@ class MPO(OffPolicy[MPOConfig]):
         if config.critic != "scalar":
             self.critic = CategoricalCritic(config.num_atoms, config.support, config.critic)
         self.network = ActorQNetwork(network, spec, self.critic.outputs)
+        self.burn_in_steps, self.target_update_period = config.burn_in, config.target_period
 
     def act(
         self, params: Params, obs: Observation, key: Key, mode: Mode, world: WorldModel | None

@@ -8,9 +8,11 @@ import jax
 import pytest
 
 import stoix_like
+from stoix_like import NetworkConfig
 from stoix_like.core.recordings import Lesson, SequenceSpec
 from stoix_like.core.settings import settings_with
 from systems.mpo import MPO, MPOConfig
+from systems.spo import SPO, SPOConfig
 from tests import surface
 from tests.support import AS_A_USER, KEY, ROOT, built, finish, launch, simulator, small_mpo
 
@@ -68,7 +70,10 @@ def test_lesson_and_study_can_be_overridden_and_called_under_their_released_name
             agent, metrics = super().study(agent, recorded, key, progress)
             return agent, {**metrics, "studied": 1.0}
 
-    class Later(Studious):
+    class Sibling(MPO):
+        pass
+
+    class Later(Sibling, Studious):
         pass
 
     plain = small_mpo(simulator("probe/detour").spec)
@@ -81,6 +86,22 @@ def test_lesson_and_study_can_be_overridden_and_called_under_their_released_name
     assert {"studied", "loss/critic"} < set(
         jax.eval_shape(jax.vmap(learn, axis_name="data"), KEY[None])
     )
+
+
+def test_a_subclass_may_have_settings_that_another_system_has_too():
+    @dataclass(frozen=True)
+    class Mine(SPOConfig):
+        burn_in: int = 3
+        target_period: int = 5
+
+    def program(config):
+        system = SPO(config, NetworkConfig(), simulator("probe/detour").spec, 4)
+        learn = jax.vmap(
+            lambda key: system.learn(system.init(key), None, key, 0.0), axis_name="data"
+        )
+        return jax.jit(learn).lower(KEY[None]).as_text()
+
+    assert program(Mine()) == program(SPOConfig())
 
 
 def test_a_setting_that_a_subclass_declares_again_keeps_its_meaning():

@@ -157,8 +157,8 @@ class System(Player, Generic[C]):
         super().__init_subclass__(**options)
         for old, new in _RENAMED.items():
             own = next(vars(x) for x in cls.__mro__ if old in vars(x) or new in vars(x))
-            setattr(cls, new, own.get(new) or own[old])
-            setattr(cls, old, own.get(old) or own[new])
+            if (old in own) != (new in own):
+                setattr(cls, new if old in own else old, own.get(old) or own[new])
 
     @classmethod
     def needs_simulator(cls) -> bool:
@@ -221,6 +221,8 @@ class System(Player, Generic[C]):
     ) -> tuple[Agent, Metrics]:
         """Takes the place of `learn` in a run with a dataset. Offline, `agent` has no buffer."""
         raise NotImplementedError
+
+    lesson, study = sequence_spec, learn_with_dataset
 
     @property
     def warmup_rollouts(self) -> int:

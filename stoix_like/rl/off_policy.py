@@ -55,6 +55,8 @@ class OffPolicy(ActorCritic[C]):
     """
 
     batch_keys: ClassVar[int] = 0  # How many random keys `prepare_batch` needs.
+    burn_in_steps = 0  # Steps before each sequence that only refresh its recurrent state.
+    target_update_period = 1  # Gradient steps between updates of the target network.
 
     def __init__(self, config: C, network: NetworkConfig, spec: EnvSpec, num_envs: int) -> None:
         """Adds a replay for all `num_envs` environments."""
@@ -109,7 +111,7 @@ class OffPolicy(ActorCritic[C]):
     def sequence_spec(self, fraction: float) -> SequenceSpec | None:
         """Asks a dataset for `fraction` of each batch, in sequences as long as the replay's."""
         config = self.config
-        steps = (config.window_length, config.burn_in, config.sequence_length)
+        steps = (config.window_length, self.burn_in_steps, config.sequence_length)
         return SequenceSpec(config.updates, round(fraction * config.batch_size), *steps)
 
     def learn_with_dataset(
@@ -122,7 +124,7 @@ class OffPolicy(ActorCritic[C]):
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), inputs)
         return agent._replace(params=params, opt_states=states), metrics
 
-    def lesson(self, fraction: float) -> Lesson:
+    def lesson(self, fraction: float) -> Any:
         """`sequence_spec` as release 0.1.0 named it and its fields."""
         return Lesson._make(OffPolicy.sequence_spec(self, fraction) or ())
 
@@ -136,7 +138,7 @@ class OffPolicy(ActorCritic[C]):
         batch = self.prepare_batch(params, sample, keys[1:])
         loss = functools.partial(self.loss, batch)
         params, opt_states, metrics = optimiser.step(loss, batch.params, opt_states)
-        due = opt_states.gradient_steps % config.target_period == 0
+        due = opt_states.gradient_steps % self.target_update_period == 0
         return (params.with_target_moved(config.tau * due), opt_states), metrics
 
     def _sample(self, buffer: Tree, recorded: SequenceBatch | None, key: Key) -> Tree:
@@ -167,7 +169,7 @@ class OffPolicy(ActorCritic[C]):
         return Step(obs, action, log_prob, reward, done, truncated, next_obs)
 
     def _burn_in(self, params: Params, steps: Tree) -> tuple[Tree, Tree]:
-        """Refreshes the recurrent states over the first `burn_in` steps, and drops those steps.
+        """Refreshes the recurrent states over the burn-in, and drops its steps.
 
         Both networks start from the state stored when acting (Kapturowski et al. 2019, R2D2).
 
@@ -176,8 +178,8 @@ class OffPolicy(ActorCritic[C]):
             state [1, B] at the first of them.
         """
         before, after = self.unroll_memory(params, params.target_ac_params, steps.obs)
-        lead = jax.tree.map(lambda x: x[: self.config.burn_in + 1], steps.obs)
+        lead = jax.tree.map(lambda x: x[: self.burn_in_steps + 1], steps.obs)
         online, _ = self.unroll_memory(params, params.ac_params, lead)
         next_obs = steps.next_obs and steps.next_obs._replace(memory=after)
         steps = steps._replace(obs=steps.obs._replace(memory=before), next_obs=next_obs)
-        return jax.tree.map(lambda x: x[self.config.burn_in :], (steps, online))
+        return jax.tree.map(lambda x: x[self.burn_in_steps :], (steps, online))

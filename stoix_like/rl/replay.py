@@ -26,10 +26,6 @@ class ReplayConfig(SystemConfig):
         0.05, "Share of the way that the target network moves at an update.", above=0, most=1
     )
 
-    # These are settings only in the systems that declare them.
-    burn_in = 0
-    target_period = 1
-
     @property
     def window_length(self) -> int:
         """How many steps a sampled sequence has in all."""
