@@ -1,1 +1,1 @@
-"""The loader: from a dataset's episodes to batches of windows, in bounded memory."""
+"""Turns a dataset's episodes into batches of sequences, in bounded memory."""

@@ -1,6 +1,7 @@
-"""Prepared steps as rows of one size, in a nameless temporary file.
+"""Keeps a dataset's encoded steps in a temporary file, and draws shuffled sequences from it.
 
-Reading an episode through Minari takes far longer than learning from it, so that is done once.
+Reading an episode through Minari takes far longer than learning from it, so each is read once into
+an `EpisodeCache`. `Shuffle` then serves every sequence once per epoch, in bounded memory.
 """
 
 import itertools
@@ -18,14 +19,17 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError
 from stoix_like.core.recordings import Episode, SequenceBatch, SequenceSpec
 
-CHUNK_BYTES = 2**16  # What is read at once, and so the grain of the shuffle over a large dataset.
+CHUNK_BYTES = 2**16  # The unit in which a dataset too large for memory is read and shuffled.
+INDEX_BYTES = 12  # The memory that shuffling a block needs for each of its rows.
 _FIELDS = ("action", "reward", "terminated", "truncated")
 
 
 class EpisodeCache:
-    """An episode has a row for each step, and one for its final observation.
+    """A table of fixed-size rows in a nameless temporary file, which is read in chunks.
 
-    A window is named by its *anchor*: the row of its first step that is trained on.
+    An episode has a row for each step, and one for its final observation. A sequence is identified
+    by its *anchor*: the row of its first step after the burn-in. A row also records how many steps
+    of its episode come `before` and `after` it.
     """
 
     def __init__(self, spec: EnvSpec, sequence_spec: SequenceSpec) -> None:
@@ -33,19 +37,19 @@ class EpisodeCache:
         obs, action = jax.eval_shape(lambda: (dummy_observation(spec), dummy_action(spec)))
         leaves, self._obs = jax.tree.flatten(obs)
         self._parts = [f"obs{number}" for number in range(len(leaves))]
-        fields: list[tuple] = [
-            (name, x.dtype, x.shape) for name, x in zip(self._parts, leaves, strict=True)
-        ]
-        fields += [("action", action.dtype, action.shape), ("reward", "f4"), ("terminated", "?")]
-        fields += [("truncated", "?"), ("anchor", "?"), ("before", "i4"), ("after", "i4")]
-        self.row = np.dtype(fields, align=True)
+        fields = [(name, x.dtype, x.shape) for name, x in zip(self._parts, leaves, strict=True)]
+        fields += [("action", action.dtype, action.shape)]
+        outcome = [("reward", "f4"), ("terminated", "?"), ("truncated", "?")]
+        position = [("anchor", "?"), ("before", "i4"), ("after", "i4")]
+        self.row = np.dtype([*fields, *outcome, *position], align=True)
         self.chunk_rows = max(CHUNK_BYTES // self.row.itemsize, 4 * sequence_spec.length)
         self.rows, self.checksum = 0, 0
-        self.anchors: list[int] = []  # How many each chunk has.
+        self.anchors: list[int] = []  # The number of anchors in each chunk.
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, episode: Episode) -> None:
+        """Appends an encoded episode. The checksum does not depend on the order of episodes."""
         rows = np.zeros((steps := len(episode.rewards)) + 1, self.row)
         for name, values in zip(self._parts, jax.tree.leaves(episode.observations), strict=True):
             rows[name] = values
@@ -67,61 +71,71 @@ class EpisodeCache:
         self.rows += len(rows)
 
     def load(self, chunks: np.ndarray, into: np.ndarray) -> np.ndarray:
-        """Reads each chunk with the margins that its windows need. Gives the anchors in `into`."""
+        """Reads chunks from the file, each with the margins that its sequences reach into.
+
+        Args:
+            chunks: [N] the numbers of the chunks.
+            into: The rows to fill, at least [N * span].
+
+        Returns:
+            The indices in `into` of those chunks' anchors.
+        """
         anchors, size = [], self.row.itemsize
         for number, chunk in enumerate(chunks.tolist()):
             first = chunk * self.chunk_rows
-            lead, place = min(first, self.sequence_spec.burn_in), number * self.span
-            part = into[place : place + self.span]
-            count = (
-                os.preadv(self._file.fileno(), [part.view(np.uint8).data], (first - lead) * size)
-                // size
-            )
-            own = part["anchor"][lead : min(lead + self.chunk_rows, count)]
-            anchors.append((place + lead + np.flatnonzero(own)).astype(np.int32))
+            burn_in, place = min(first, self.sequence_spec.burn_in), number * self.span
+            part, offset = into[place : place + self.span], (first - burn_in) * size
+            count = os.preadv(self._file.fileno(), [part.view(np.uint8).data], offset) // size
+            own = part["anchor"][burn_in : min(burn_in + self.chunk_rows, count)]
+            anchors.append((place + burn_in + np.flatnonzero(own)).astype(np.int32))
         return np.concatenate(anchors)
 
     @property
     def span(self) -> int:
-        """The rows of a chunk with its margins."""
+        """The number of rows in a chunk and its margins."""
         return self.chunk_rows + self.sequence_spec.length
 
     def gather(self, rows: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-        """[windows, 2, time]: the row of each step, and that of its successor."""
+        """Picks the sequences at `anchors` [B] out of loaded `rows`.
+
+        The result is [B, 2, T]: the row of each step, and the row of its successor.
+        """
         sequence_spec, edges = self.sequence_spec, rows.take(anchors)[:, None]
         offsets = np.arange(-sequence_spec.burn_in, sequence_spec.length - sequence_spec.burn_in)
         steps = anchors[:, None] + offsets.clip(-edges["before"], edges["after"])
         return rows.take(np.stack([steps, steps + 1], 1))
 
-    def windows(self, all_gather_json: np.ndarray) -> SequenceBatch:
-        """From [..., windows, 2, time] to fields that start with [..., time, windows]."""
-        now, then = np.moveaxis(all_gather_json, (-2, -3), (0, -1))
+    def as_batch(self, gathered: np.ndarray) -> SequenceBatch:
+        """Turns gathered rows [..., B, 2, T] into a batch whose fields start with [..., T, B]."""
+        now, following = np.moveaxis(gathered, (-2, -3), (0, -1))
         obs, next_obs = (
             jax.tree.unflatten(self._obs, [np.ascontiguousarray(x[name]) for name in self._parts])
-            for x in (now, then)
+            for x in (now, following)
         )
-        return SequenceBatch._make(
-            (obs, *(np.ascontiguousarray(now[name]) for name in _FIELDS), next_obs)
-        )
-
-
-INDEX_BYTES = 12  # For each row of a block: its place in the order, while that is being made.
+        fields = (np.ascontiguousarray(now[name]) for name in _FIELDS)
+        return SequenceBatch._make((obs, *fields, next_obs))
 
 
 class Shuffle:
+    """Serves a cache's sequences in a random order that the seed decides, epoch after epoch.
+
+    Each epoch deals the chunks into blocks that fit in memory, and shuffles the sequences within
+    each block. `streams` is the number of iterators that must share `memory_bytes`.
+    """
+
     def __init__(self, cache: EpisodeCache, memory_bytes: int, streams: int = 1) -> None:
         self._cache, self._anchors = cache, np.array(cache.anchors)
         fitting = memory_bytes // (cache.span * (cache.row.itemsize + INDEX_BYTES))
         self._whole: tuple[np.ndarray, np.ndarray] | None = None
-        self._chunks = len(self._anchors)  # In a block.
-        if fitting >= self._chunks:  # Then all streams share it, and it is read once.
+        self._chunks = len(self._anchors)  # The number of chunks in a block.
+        if fitting >= self._chunks:  # The dataset is read once, and all streams share it.
             rows = np.empty(self._chunks * cache.span, cache.row)
             self._whole = rows, cache.load(np.arange(self._chunks), rows)
         else:
             self._chunks = max(fitting // streams, 1)
 
     def batches(self, seed: list[int], position: int, size: int) -> Iterator[np.ndarray]:
-        """As `EpisodeCache.gather` gives them, from the window at `position` on."""
+        """Yields rows [size, 2, T] for ever, after skipping the first `position` sequences."""
         parts, missing = [], size
         for rows, anchors in self._blocks(seed, position):
             while len(anchors):
@@ -132,25 +146,21 @@ class Shuffle:
                     parts, missing = [], size
 
     def _blocks(self, seed: list[int], position: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields each block's rows and its shuffled anchors.
+
+        Blocks are of even sizes, as a small last block would give batches of near neighbours.
+        """
         first, skipped = divmod(position, int(self._anchors.sum()))
-        rows = (
-            self._whole[0]
-            if self._whole
-            else np.empty(self._chunks * self._cache.span, self._cache.row)
-        )
+        cache = self._cache
+        rows = self._whole[0] if self._whole else np.empty(self._chunks * cache.span, cache.row)
         for epoch in itertools.count(first):
-            order = _random(*seed, epoch, 0).permutation(len(self._anchors))
-            # Of even sizes: a small last block would make batches of near neighbours.
+            order = np.random.default_rng((*seed, epoch, 0)).permutation(len(self._anchors))
             blocks = np.array_split(order, -(-len(order) // self._chunks))
             for number, chunks in enumerate(blocks, 1):
                 if skipped >= (count := int(self._anchors[chunks].sum())):
                     skipped -= count
                     continue
-                anchors = self._whole[1].copy() if self._whole else self._cache.load(chunks, rows)
-                _random(*seed, epoch, number).shuffle(anchors)
+                anchors = self._whole[1].copy() if self._whole else cache.load(chunks, rows)
+                np.random.default_rng((*seed, epoch, number)).shuffle(anchors)
                 yield rows, anchors[skipped:]
                 skipped = 0
-
-
-def _random(*entropy: int) -> np.random.Generator:
-    return np.random.default_rng(entropy)

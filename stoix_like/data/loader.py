@@ -1,6 +1,10 @@
-"""A run's dataset. What it serves depends on the seed and the iteration alone."""
+"""Serves a run's dataset as batches of sequences, and measures its observations.
 
-from collections.abc import Iterator, Sequence
+`Loader` reads the episodes once, into an `EpisodeCache` and a `DatasetStatistics`. The batch of an
+iteration depends only on the seed and the iteration's number, so a resume is exact.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,82 +21,76 @@ from stoix_like.data import transforms
 from stoix_like.data.episode_cache import EpisodeCache, Shuffle
 from stoix_like.platform import hosts
 
+MAX_SAMPLE_ROWS, MAX_SAMPLE_BYTES = 100_000, 2**25  # Limits on the sample that gives the quantiles.
+QUANTILES = (0.01, 0.99)
+
 
 def sequence_spec_for(system: System, config: DatasetConfig, devices: int) -> SequenceSpec:
-    """With as many windows as divide over the devices."""
+    """The sequences that the system asks for, with a batch size that divides over the devices."""
     if not (sequence_spec := system.sequence_spec(1 if config.offline else config.fraction)):
         raise UsageError(f"{system.config.name} cannot learn from a dataset. Use mpo.")
     sequence_spec = SequenceSpec(*sequence_spec)  # It may be a `Lesson`.
-    return sequence_spec._replace(
-        batch_size=max(round(sequence_spec.batch_size / devices), 1) * devices
-    )
+    per_device = max(round(sequence_spec.batch_size / devices), 1)
+    return sequence_spec._replace(batch_size=per_device * devices)
 
 
 class Loader:
-    """Making one reads only the dataset's description. `prepare` reads its episodes."""
+    """A run's dataset. Making a loader reads only its description; `prepare` reads the episodes."""
 
     def __init__(
         self,
         config: DatasetConfig,
         spec: EnvSpec,
         sequence_spec: SequenceSpec,
-        seeds: Sequence[int],
+        seeds: list[int],
     ) -> None:
-        """`seeds` are those of the members that share a program."""
-        self.config, self.sequence_spec, self._spec, self._seeds = (
-            config,
-            sequence_spec,
-            spec,
-            seeds,
-        )
+        """Opens the dataset. `seeds` has one for each member that is trained in this program."""
+        self.config, self.sequence_spec = config, sequence_spec
+        self._spec, self._seeds = spec, seeds
         adapter = catalogue.minari_adapter(f"dataset={config.name}")
         self.dataset: Dataset = adapter.MinariDataset(config.name, config.download)
         transforms.require_fit(self.dataset, spec)
         self._cache = EpisodeCache(spec, sequence_spec)
 
     def __str__(self) -> str:
-        dataset, sequence_spec = self.dataset, self.sequence_spec
-        use = (
-            "offline"
-            if self.config.offline
-            else f"{sequence_spec.batch_size:,} windows in each batch"
-        )
+        dataset, batch_size = self.dataset, self.sequence_spec.batch_size
+        use = "offline" if self.config.offline else f"{batch_size:,} windows in each batch"
         return f"{dataset.name}: {dataset.episodes:,} episodes, {dataset.steps:,} steps; {use}"
 
     @property
     def shapes(self) -> SequenceBatch:
-        """Of one member's batch, over all processes."""
-        one = self._cache.windows(np.zeros((1, 1, 2, 1), self._cache.row))
-        sizes = (
-            self.sequence_spec.updates,
-            self.sequence_spec.length,
-            self.sequence_spec.batch_size,
-        )
+        """The shapes [updates, T, B] of one member's batch, where B is over all processes."""
+        one = self._cache.as_batch(np.zeros((1, 1, 2, 1), self._cache.row))
+        sizes = self.sequence_spec.updates, self.sequence_spec.length, self.sequence_spec.batch_size
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(sizes + x.shape[3:], x.dtype), one)
 
     def prepare(self) -> None:
-        """Collective. The one pass, in which each process reads only its share of the episodes."""
-        survey = DatasetStatistics(view_shape(self._spec), self.config.statistics == "quantiles")
+        """Reads the episodes, and sets `statistics` and `checksum`. Collective.
+
+        This is the only pass over the dataset, and each process reads only its own share.
+        """
+        moments = DatasetStatistics(view_shape(self._spec), self.config.statistics == "quantiles")
         own = range(hosts.index(), self.dataset.episodes, hosts.count())
 
         def read() -> None:
             for episode in transforms.prepared(self.dataset, own, self._spec):
-                survey.add(episode.observations.agent_view[:-1])
+                moments.add(episode.observations.agent_view[:-1])
                 self._cache.add(episode)
             if not self._cache.rows:
                 raise UsageError(f"dataset={self.dataset.name} has too few episodes with steps.")
 
         hosts.raise_together(read)
-        self.statistics = survey.result()
+        self.statistics = moments.result()
         self.checksum = sum(hosts.all_gather_json(self._cache.checksum)) % 2**32
         self._shuffle = Shuffle(self._cache, self.config.memory_mb * 10**6, len(set(self._seeds)))
 
     def position(self, iteration: int) -> dict[str, Any]:
-        """For a checkpoint."""
-        windows = iteration * self.sequence_spec.updates * self.sequence_spec.batch_size
-        return {"position": windows, "checksum": self.checksum}
+        """What a checkpoint records: the number of sequences served, and the data's checksum."""
+        sequences = iteration * self.sequence_spec.updates * self.sequence_spec.batch_size
+        return {"position": sequences, "checksum": self.checksum}
 
     def require_same(self, saved: dict[str, Any]) -> None:
+        """Refuses to resume unless the data is that of the `saved` position."""
         if saved["checksum"] != self.checksum:
             raise UsageError(
                 f"dataset={self.dataset.name} is not the data that this run has learnt from. Give"
@@ -100,27 +98,23 @@ class Loader:
             )
 
     def batches(self, first: int) -> Iterator[SequenceBatch]:
-        """This process's share, from iteration `first` on."""
-        updates = self.sequence_spec.updates
+        """Yields this process's share of each iteration's batch, from iteration `first` on.
+
+        Every field starts with [updates, T, B], after an axis of members in a population.
+        """
+        updates, length = self.sequence_spec.updates, self.sequence_spec.length
         size = updates * self.sequence_spec.batch_size // hosts.count()
-        streams = {
-            seed: self._shuffle.batches([seed, hosts.index()], first * size, size)
-            for seed in self._seeds
-        }
+        shuffle, start, host = self._shuffle, first * size, hosts.index()
+        streams = {seed: shuffle.batches([seed, host], start, size) for seed in self._seeds}
         while True:
-            each = {
-                seed: next(x).reshape(updates, -1, 2, self.sequence_spec.length)
-                for seed, x in streams.items()
-            }
-            parts = [each[seed] for seed in self._seeds]
-            yield self._cache.windows(np.stack(parts) if parts[1:] else parts[0])
-
-
-MAX_SAMPLE_ROWS, MAX_SAMPLE_BYTES = 100_000, 2**25  # From which quantiles are taken.
-QUANTILES = (0.01, 0.99)
+            drawn = {seed: next(x).reshape(updates, -1, 2, length) for seed, x in streams.items()}
+            parts = [drawn[seed] for seed in self._seeds]
+            yield self._cache.as_batch(np.stack(parts) if parts[1:] else parts[0])
 
 
 class DatasetStatistics:
+    """Accumulates the centre and the scale by which a dataset's observations are standardised."""
+
     def __init__(self, shape: tuple[int, ...], quantiles: bool) -> None:
         self._count, self._mean, self._squares = 0, np.zeros(shape), np.zeros(shape)
         rows = min(MAX_SAMPLE_ROWS, MAX_SAMPLE_BYTES // (4 * self._mean.size or 1)) // hosts.count()
@@ -128,7 +122,7 @@ class DatasetStatistics:
         self._random = np.random.default_rng(0)
 
     def add(self, views: np.ndarray) -> None:
-        """The sample is a reservoir: every row so far is in it with the same chance."""
+        """Counts observations [N, *shape]. For quantiles it also keeps a reservoir sample."""
         if room := len(self._sample):
             numbers = self._count + np.arange(len(views))
             places = np.where(numbers < room, numbers, self._random.integers(numbers + 1))
@@ -137,25 +131,26 @@ class DatasetStatistics:
         self._merge(len(views), mean, ((views - mean) ** 2).sum(0))
 
     def result(self) -> tuple[np.ndarray, np.ndarray]:
-        """Collective, and the end of the survey. With quantiles, 1% and 99% go to -1 and 1.
+        """Returns the centre and the scale over all processes. Collective, and called only once.
 
-        Where those coincide the deviation is used, and where that is 0 the spread is 1.
+        They are the mean and the standard deviation, or with `quantiles` the values that map the 1%
+        and 99% quantiles to -1 and 1. Where those coincide the scale is the standard deviation, and
+        where that is 0 it is 1.
         """
         own = [self._count, self._mean.tolist(), self._squares.tolist()]
         self._count, self._mean, self._squares = 0, 0 * self._mean, 0 * self._squares
         for count, mean, squares in hosts.all_gather_json(own):
             self._merge(count, np.array(mean), np.array(squares))
-        centre, spread = self._mean, np.sqrt(self._squares / self._count)
-        spread = np.where(spread > 1e-6 * np.abs(centre), spread, 1)
+        centre, scale = self._mean, np.sqrt(self._squares / self._count)
+        scale = np.where(scale > 1e-6 * np.abs(centre), scale, 1)
         if len(self._sample):
-            low, high = np.nanquantile(
-                np.concatenate(hosts.all_gather_arrays(self._sample)), QUANTILES, 0
-            )
-            centre, spread = (low + high) / 2, np.where(high > low, (high - low) / 2, spread)
-        return centre, spread
+            sample = np.concatenate(hosts.all_gather_arrays(self._sample))
+            low, high = np.nanquantile(sample, QUANTILES, 0)
+            centre, scale = (low + high) / 2, np.where(high > low, (high - low) / 2, scale)
+        return centre, scale
 
     def _merge(self, count: int, mean: np.ndarray, squares: np.ndarray) -> None:
-        """Chan et al. 1979: only centred values are ever squared."""
+        """Adds a group's moments, squaring only centred values (Chan et al. 1979)."""
         total, gap = max(self._count + count, 1), mean - self._mean
         self._squares = self._squares + squares + gap**2 * self._count * count / total
         self._count, self._mean = self._count + count, self._mean + gap * count / total
