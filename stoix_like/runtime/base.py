@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -21,19 +21,24 @@ from stoix_like.core.types import Agent, Key, LearnerState, Rollout, Tree
 from stoix_like.platform import placement
 from stoix_like.platform.placement import REPLICATED
 from stoix_like.runtime.metrics import IterationMetrics, joined, of_learning, of_rollout
-from stoix_like.runtime.population import SINGLE_AGENT, PopulationAxis
+from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
 from stoix_like.runtime.prefetcher import Prefetcher
 
-MAX_ITERATIONS = 256  # Per call, so that its rows have a fixed size however long the run is.
+MAX_ITERATIONS = 256  # Per call to `advance`, so that its array of metrics has a fixed size.
 
 MetricHistory = dict[str, np.ndarray]  # By name, [*members, iterations].
 Check = Callable[[], None]  # Raises if the run has been told to stop.
+Say = Callable[[str], None]  # Shows the user a notice.
+
+
+def no_op() -> None:
+    """The `Check` of a caller that never asks a run to stop."""
 
 
 class Hyperparams(NamedTuple):
     """The numbers that reach the learner's program as arguments, and so need no compilation."""
 
-    floats: Mapping[str, Tree]  # The system's float settings.
+    floats: Floats  # The system's float settings.
     warmup: Tree  # The number of the first iteration that learns.
     schedule: Tree  # Iterations over which `progress` goes from 0 to 1.
 
@@ -48,14 +53,17 @@ class Runtime(ABC):
 
     Randomness comes from the state alone, so it makes no difference how a run's iterations are
     divided among calls to `advance`.
+
+    Attributes:
+        prefetcher: The source of recorded sequences, in a run with a dataset.
+        abstract_state: The state's shapes and shardings. A leaf without one is kept on the host.
     """
 
     system: System
     mesh: Mesh
     anneal_steps: int
     population: PopulationAxis = SINGLE_AGENT
-    prefetcher: Prefetcher | None = None  # Of a run with a dataset.
-    # The state's shapes and shardings. A leaf without a sharding is kept on the host.
+    prefetcher: Prefetcher | None = None
     abstract_state: LearnerState = field(init=False)
 
     def __post_init__(self) -> None:
@@ -94,32 +102,25 @@ class Runtime(ABC):
 
     @abstractmethod
     def init(self, program: Compiled, seed: Tree) -> LearnerState:
-        """The initial state, by the compiled `lower_init`. `seed` is a list for a population."""
+        """Makes the initial state with the compiled `lower_init`. A population has a seed each."""
 
     def with_params(self, state: LearnerState, params: Tree) -> LearnerState:
         """An initial state with other parameters."""
         return state._replace(params=params)
 
     def gather_state(self, state: LearnerState) -> LearnerState:
-        """Collective. The state to save, with what the other processes keep on their hosts."""
+        """The state to save, with what the other processes keep on their hosts. Collective."""
         return state
 
     @contextlib.contextmanager
-    def running(
-        self, state: LearnerState, first: int, say: Callable[[str], None]
-    ) -> Iterator[None]:
+    def running(self, state: LearnerState, first: int, say: Say) -> Iterator[None]:
         """The block in which `advance` is called, going on from `state` and iteration `first`."""
         with self.prefetcher.running(first) if self.prefetcher else contextlib.nullcontext():
             yield
 
     @abstractmethod
     def advance(
-        self,
-        program: Compiled,
-        state: LearnerState,
-        first: int,
-        count: int,
-        check: Check = lambda: None,
+        self, program: Compiled, state: LearnerState, first: int, count: int, check: Check = no_op
     ) -> tuple[LearnerState, MetricHistory]:
         """Runs between 1 and `count` iterations from number `first`, and uses up `state`.
 
@@ -128,8 +129,8 @@ class Runtime(ABC):
         """
 
     @property
-    def _recorded(self) -> tuple[Tree, Tree]:
-        """The shapes of an iteration's recorded windows, and how they are split."""
+    def _dataset_input(self) -> tuple[Tree, Tree]:
+        """The shapes of an iteration's recorded sequences, and how they are split over devices."""
         return (self.prefetcher.abstract, self.prefetcher.spec) if self.prefetcher else (None, None)
 
     def _keys(self, key: Key) -> tuple[Key, Key, Key]:
@@ -154,9 +155,8 @@ class Runtime(ABC):
         @jax.jit
         def learn(agent: Agent) -> tuple[Agent, IterationMetrics]:
             method: Callable = system.learn if recorded is None else system.learn_with_dataset
-            agent, metrics = method(
-                agent, recorded or rollout, key, hyperparams.progress(iteration)
-            )
+            progress = hyperparams.progress(iteration)
+            agent, metrics = method(agent, recorded or rollout, key, progress)
             return agent, of_learning(metrics)
 
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
@@ -165,7 +165,7 @@ class Runtime(ABC):
         return agent, joined(of_rollout(rollout), learnt)
 
 
-_BY_MEMBER = Hyperparams._make((0, None, None))  # Only the floats differ.
+_BY_MEMBER = Hyperparams._make((0, None, None))  # Axes for `vmap`: only the floats vary.
 
 
 class DeviceRuntime(Runtime):
@@ -197,7 +197,7 @@ class DeviceRuntime(Runtime):
 
     def trace_advance(self) -> Traced:
         """A loop over iterations, on each device. The number of iterations is an argument."""
-        (recorded, split), zero = self._recorded, np.int32(0)
+        (recorded, split), zero = self._dataset_input, np.int32(0)
         hyperparams = Hyperparams._make((self.population.spec, REPLICATED, REPLICATED))
         inputs = (self._specs, split, hyperparams, REPLICATED, REPLICATED)
         outputs = (self._specs, PartitionSpec(None, *self.population.spec))
@@ -210,19 +210,15 @@ class DeviceRuntime(Runtime):
         return program(self.population.seeds(seed), self.hyperparams)
 
     def advance(
-        self,
-        program: Compiled,
-        state: LearnerState,
-        first: int,
-        count: int,
-        check: Check = lambda: None,
+        self, program: Compiled, state: LearnerState, first: int, count: int, check: Check = no_op
     ) -> tuple[LearnerState, MetricHistory]:
         """Runs all `count` iterations: in one call, or with a dataset in one call for each."""
-        parts, each, shape = [], 1 if self.prefetcher else count, (*self.population.shape, 1)
-        for start in range(first, first + count, each):
+        parts, per_call, shape = [], 1 if self.prefetcher else count, (*self.population.shape, 1)
+        for start in range(first, first + count, per_call):
             recorded, waits = self.prefetcher.take() if self.prefetcher else (None, {})
-            state, rows = program(state, recorded, self.hyperparams, *map(np.int32, (start, each)))
-            part = dict(zip(rows.names, np.asarray(rows.values)[:each].T, strict=True))
+            start_and_count = np.int32(start), np.int32(per_call)
+            state, metrics = program(state, recorded, self.hyperparams, *start_and_count)
+            part = dict(zip(metrics.names, np.asarray(metrics.values)[:per_call].T, strict=True))
             parts.append(part | {name: np.full(shape, x) for name, x in waits.items()})
         return state, {name: np.concatenate([x[name] for x in parts], -1) for name in parts[0]}
 
@@ -234,14 +230,17 @@ class DeviceRuntime(Runtime):
         first: Array,
         count: Array,
     ) -> tuple[LearnerState, IterationMetrics]:
-        # Traced once for both its shapes and the loop.
+        """Runs `count` iterations on one device, and returns metrics [MAX_ITERATIONS, ...].
+
+        The iteration is jitted so that one trace serves both for its shapes and for the loop.
+        """
         iterate = jax.jit(self.population.vmap(self._iterate, (0, 0, _BY_MEMBER, None)))
-        row = iterate.eval_shape(state, recorded, hyperparams, first)[1]
+        metrics = iterate.eval_shape(state, recorded, hyperparams, first)[1]
 
         def body(index: Array, carry: tuple[LearnerState, Array]) -> tuple[LearnerState, Array]:
-            state, row = iterate(carry[0], recorded, hyperparams, first + index)
-            return state, carry[1].at[index].set(row.values)
+            state, metrics = iterate(carry[0], recorded, hyperparams, first + index)
+            return state, carry[1].at[index].set(metrics.values)
 
-        rows = jnp.zeros((MAX_ITERATIONS, *row.values.shape))
-        state, rows = jax.lax.fori_loop(0, count, body, (state, rows))
-        return state, IterationMetrics(row.names, device_mean(rows))
+        history = jnp.zeros((MAX_ITERATIONS, *metrics.values.shape))
+        state, history = jax.lax.fori_loop(0, count, body, (state, history))
+        return state, IterationMetrics(metrics.names, device_mean(history))

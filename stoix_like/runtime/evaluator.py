@@ -1,4 +1,4 @@
-"""What an evaluator does for either kind of task: it scores, shows or transcribes episodes."""
+"""The interface that plays a policy's episodes, in order to score, film or record them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ STREAM = 0xE7A1  # Sets evaluation's keys apart from those that training draws f
 
 
 class EpisodeScores(NamedTuple):
-    """A population's have an axis of members first."""
+    """The results of an evaluation. In a population each field starts with an axis of members."""
 
     returns: Tree  # [episodes]
     lengths: Tree  # [episodes]
@@ -26,30 +26,33 @@ class EpisodeScores(NamedTuple):
 
     @property
     def success_rate(self) -> float | None:
-        """None for a task that never says. If it says only sometimes, silence is failure."""
+        """The fraction of episodes reported as successes, or None if the task never reports."""
         said = np.asarray(self.successes)
         return float((said > 0).mean()) if (said >= 0).any() else None
 
 
 class Frame(NamedTuple):
-    """A moment of an episode that is being watched."""
+    """One step of an episode that is being filmed."""
 
-    state: Tree  # The task's own, for its camera.
+    state: Tree  # The task's own state, which its camera draws.
     obs: Observation
     score: float  # The return so far.
 
 
-class Transitions(NamedTuple):
-    """A step in some episodes, or else their start. Each field has a row for each of them."""
+Video = tuple[Camera | None, Iterator[Frame]]  # An episode's frames, and how to draw them.
 
-    numbers: np.ndarray
+
+class Transitions(NamedTuple):
+    """One step of N episodes, with fields of [N, ...]. At their reset, `step` is empty."""
+
+    numbers: np.ndarray  # Which episodes these are.
     obs: Observation  # After the step.
-    step: tuple[np.ndarray, ...] = ()  # The action in its own units, the reward and the two flags.
+    step: tuple[np.ndarray, ...] = ()  # The task's action, reward, terminated, truncated.
 
 
 @dataclass
 class Evaluator(ABC):
-    """An episode's randomness depends on the seed and its number alone.
+    """Plays a fixed number of episodes, each decided by the seed and its own number alone.
 
     Every episode that starts is played to its end, so short episodes are not favoured.
     """
@@ -58,24 +61,26 @@ class Evaluator(ABC):
     mesh: Mesh
     episodes: int
     mode: Mode
-    cap: int  # On the steps of an episode.
+    cap: int  # The most steps that an episode may take.
 
     @abstractmethod
-    def lower(self, abstract_params: Tree) -> Lowered: ...
+    def lower(self, abstract_params: Tree) -> Lowered:
+        """The evaluation's program for parameters of these shapes, ready to compile."""
 
     @abstractmethod
     def run(self, program: Compiled, params: Tree, seed: Tree) -> EpisodeScores:
-        """Collective. `seed` is a list for a population."""
+        """Scores the episodes with the compiled `lower`. Collective.
+
+        `seed` is a list for a population.
+        """
 
     @abstractmethod
-    def watch(
-        self, program: Compiled, params: Tree, seed: int
-    ) -> tuple[Camera | None, Iterator[Frame]]:
-        """The first episode, step by step."""
+    def watch(self, program: Compiled, params: Tree, seed: int) -> Video:
+        """Plays the first episode step by step, for a video."""
 
     @abstractmethod
     def transitions(self, params: Tree, seed: int) -> Iterator[Transitions]:
-        """The episodes of `run`, a few at a time."""
+        """Yields every step of the episodes that `run` plays, a few episodes at a time."""
 
-    def close(self) -> None:
-        return None
+    def close(self) -> None:  # noqa: B027  Overriding it is optional.
+        """Releases the evaluator's environments, if it holds any."""

@@ -18,7 +18,7 @@ from stoix_like.runtime.population import SINGLE_AGENT, PopulationAxis
 from stoix_like.runtime.sebulba.evaluator import SebulbaEvaluator
 from stoix_like.runtime.sebulba.learner import Sebulba
 
-DEFAULT_MAX_STEPS = 10_000  # Of an evaluation's episode, in a task that has no time limit.
+DEFAULT_MAX_STEPS = 10_000  # Caps an evaluation's episodes, if the task has no time limit.
 
 
 def make_runtime(

@@ -1,7 +1,6 @@
-"""What an iteration tells the host: one row of numbers."""
+"""An iteration's metrics, packed into one vector so that they reach the host in one transfer."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +8,31 @@ from jax import Array
 
 from stoix_like.core.types import Metrics, Rollout
 
-# Means over a rollout's steps. The episode columns count as 0 on steps that end no episode.
 ROLLOUT_METRICS = (
     *("observation", "reward", "episodes", "episode_return", "episode_length"),
-    *("judged", "successes"),  # Episodes of which the task said whether they succeeded, and did.
+    *("judged", "successes"),  # Episodes that reported success or failure, and the successes.
 )
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["names"])
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class IterationMetrics:
-    names: tuple[str, ...]
+    """A vector of metrics, with a name for each entry."""
+
+    names: tuple[str, ...] = field(metadata={"static": True})
     values: Array  # [..., names]
 
 
 def of_rollout(rollout: Rollout) -> IterationMetrics:
+    """The `ROLLOUT_METRICS`, as means over a rollout's steps [T, B].
+
+    The metrics of episodes count as 0 on steps that end no episode. The metric `observation` only
+    reveals whether the observations are finite.
+    """
     ended = rollout.info.is_terminal_step
     success = -1 if rollout.info.success is None else rollout.info.success
     columns = (
-        (0 * rollout.obs.agent_view + 0 * rollout.next_obs.agent_view).sum(),  # To notice a NaN by.
+        (0 * rollout.obs.agent_view + 0 * rollout.next_obs.agent_view).sum(),  # 0, or else NaN.
         rollout.reward,
         ended,
         jnp.where(ended, rollout.info.episode_return, 0),
@@ -39,19 +44,19 @@ def of_rollout(rollout: Rollout) -> IterationMetrics:
 
 
 def of_learning(metrics: Metrics) -> IterationMetrics:
-    """The mean over the gradient steps, or else the first step that is not finite.
+    """Averages a learning phase's metrics, each [] or [gradient steps], over its steps.
 
-    One step later everything is NaN, and the cause can no longer be told from its effects.
+    If some step is not finite, the first such step is reported instead. One step later everything
+    is NaN, and the cause can no longer be told from its effects.
     """
     columns = [jnp.atleast_1d(value).astype(jnp.float32) for value in metrics.values()]
     steps = jnp.stack(jnp.broadcast_arrays(*columns), -1)
     bad = ~jnp.isfinite(steps).all(-1)
-    return IterationMetrics(
-        tuple(metrics), jnp.where(bad.any(), steps[bad.argmax()], steps.mean(0))
-    )
+    values = jnp.where(bad.any(), steps[bad.argmax()], steps.mean(0))
+    return IterationMetrics(tuple(metrics), values)
 
 
 def joined(first: IterationMetrics, second: IterationMetrics) -> IterationMetrics:
-    return IterationMetrics(
-        first.names + second.names, jnp.concatenate([first.values, second.values])
-    )
+    """Concatenates two vectors of metrics."""
+    values = jnp.concatenate([first.values, second.values])
+    return IterationMetrics(first.names + second.names, values)

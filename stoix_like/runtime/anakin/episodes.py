@@ -1,4 +1,4 @@
-"""A batch of environments that start new episodes by themselves and keep their scores."""
+"""A batch of JAX environments that reset automatically and track their episodes' returns."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,35 +10,36 @@ from jax import Array
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.types import EpisodeMetrics, Key, Observation, TimeStep, Tree
 
-QUEUE_THRESHOLD = (
-    64  # With fewer environments, it is cheaper to reset them all than to pick some out.
-)
-RESET_FRACTION = 8  # Of `QUEUE_THRESHOLD` or more, this part is reset at a time.
+QUEUE_THRESHOLD = 64  # With fewer environments, resetting all is cheaper than picking some out.
+RESET_FRACTION = 8  # With that many or more, one in this many is reset at a time.
+AnyOf = Callable[[Array], Array]  # Reduces flags [B] to whether any of them is set.
 
 
 class EpisodeState(NamedTuple):
-    """Every leaf starts with [environments]."""
+    """The state of a batch of environments. Every leaf starts with [environments]."""
 
     env_state: dict[str, Tree]  # The simulator's state, and under "key" the source of its noise.
-    key: Key  # The source of the episodes' starts.
+    key: Key  # The source of randomness for resets.
     running_count_episode_return: Array
     running_count_episode_length: Array
-    episode_return: Array  # Of the latest finished episode.
+    episode_return: Array  # This and the length are those of the latest finished episode.
     episode_length: Array
 
     @property
     def simulator_state(self) -> dict[str, Tree]:
+        """The states as the simulator takes them, without their random keys."""
         return {name: value for name, value in self.env_state.items() if name != "key"}
 
 
 class Extras(NamedTuple):
-    """Where an episode has ended, a time step's observation already belongs to the next one."""
+    """What a time step adds, since after an episode's end its observation starts the next one."""
 
     episode_metrics: EpisodeMetrics
     next_obs: Observation  # The true successor.
 
 
 def start(simulator: Simulator, key: Key, num_envs: int) -> tuple[EpisodeState, TimeStep]:
+    """Resets `num_envs` environments, and returns their states and first time steps [B]."""
     first_keys, reset_keys, step_keys = jax.random.split(key, (3, num_envs))
     state, timestep = jax.vmap(simulator.reset)(first_keys)
     score, length = jnp.zeros(num_envs), jnp.zeros(num_envs, jnp.int32)
@@ -48,11 +49,16 @@ def start(simulator: Simulator, key: Key, num_envs: int) -> tuple[EpisodeState, 
 
 
 def step(
-    simulator: Simulator,
-    episodes: EpisodeState,
-    action: Array,
-    any_of: Callable[[Array], Array] = jnp.any,
+    simulator: Simulator, episodes: EpisodeState, action: Array, any_of: AnyOf = jnp.any
 ) -> tuple[EpisodeState, TimeStep]:
+    """Steps every environment, and resets those whose episode has ended.
+
+    Args:
+        simulator: The task.
+        episodes: The states, [B].
+        action: [B, ...] indices from 0, or vectors in [-1, 1].
+        any_of: Tells whether any episode has ended. A population passes `PopulationAxis.any`.
+    """
     step_keys, noise = _split_each(episodes.env_state["key"])
     state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
     ended = timestep.last
@@ -69,19 +75,17 @@ def step(
         episode_return=jnp.where(ended, score, episodes.episode_return),
         episode_length=jnp.where(ended, length, episodes.episode_length),
     )
-    metrics = EpisodeMetrics(
-        episodes.episode_return, episodes.episode_length, ended, timestep.extras
-    )
+    success = timestep.extras
+    metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, ended, success)
     extras = Extras(metrics, next_obs=timestep.observation)
     return episodes, timestep._replace(observation=obs, extras=extras)
 
 
-def _restarted(
-    simulator: Simulator, ended: Array, carry: Tree, any_of: Callable[[Array], Array]
-) -> Tree:
-    """`carry`, which is states, observations and keys, with a new start where `ended`.
+def _restarted(simulator: Simulator, ended: Array, carry: Tree, any_of: AnyOf) -> Tree:
+    """Resets `carry`, which is the states, observations and keys, where `ended` [B] is true.
 
-    Most steps end few episodes or none. So those wait in a queue, and only its head is reset.
+    Most steps end few episodes or none. So in a large batch the ended environments wait in a queue,
+    and only the head of the queue is reset at a time.
     """
     count = len(ended)
 
@@ -95,13 +99,13 @@ def _restarted(
             any_of(ended), lambda x: select(ended, fresh(x[2]), x), lambda same: same, carry
         )
 
-    def serve(queue: Tree) -> Tree:
+    def reset_head(queue: Tree) -> Tree:
         waiting, carry = queue
         (head,) = jnp.nonzero(waiting, size=count // RESET_FRACTION, fill_value=count)
         new = (False, fresh(carry[2][head]))
         return jax.tree.map(lambda old, x: old.at[head].set(x, mode="drop"), queue, new)
 
-    return jax.lax.while_loop(lambda queue: any_of(queue[0]), serve, (ended, carry))[1]
+    return jax.lax.while_loop(lambda queue: any_of(queue[0]), reset_head, (ended, carry))[1]
 
 
 def select(mask: Array, chosen: Tree, other: Tree) -> Tree:

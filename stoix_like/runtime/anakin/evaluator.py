@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,18 +14,19 @@ from jax.stages import Compiled, Lowered
 
 from stoix_like.core.collectives import AXIS
 from stoix_like.core.encoding import decode_action
-from stoix_like.core.environment import Camera
 from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.platform import placement
 from stoix_like.platform.placement import REPLICATED
-from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions
-from stoix_like.runtime.population import SINGLE_AGENT, PopulationAxis
+from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions, Video
+from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
 
-SIDE_BY_SIDE = 16  # Episodes, where the host follows every step.
+RECORDED_AT_ONCE = 16  # How many episodes `transitions` plays side by side.
 
 
 class _Play(NamedTuple):
+    """An episode in progress."""
+
     state: Tree
     obs: Observation
     key: Key
@@ -40,22 +41,23 @@ class AnakinEvaluator(Evaluator):
     population: PopulationAxis = SINGLE_AGENT
 
     def lower(self, abstract_params: Tree) -> Lowered:
+        """One program that plays every episode of every member to its end."""
         play_all = self.population.vmap(self._play_all, (0, 0, 0, None))
-        each = self.population.spec
-        play_all = placement.on_each_device(
-            play_all, self.mesh, (each, each, each, REPLICATED), each
-        )
+        by_member = self.population.spec
+        inputs = (by_member, by_member, by_member, REPLICATED)
+        play_all = placement.on_each_device(play_all, self.mesh, inputs, by_member)
         return jax.jit(play_all).lower(abstract_params, *self._arguments(0))
 
     def run(self, program: Compiled, params: Tree, seed: Tree) -> EpisodeScores:
+        """Runs the program, and drops the episodes that only filled up the last device."""
         scores = program(params, *self._arguments(seed))
         return jax.tree.map(lambda x: np.asarray(x)[..., : self.episodes], scores)
 
-    def watch(
-        self, program: Compiled, params: Tree, seed: int
-    ) -> tuple[Camera | None, Iterator[Frame]]:
-        def scenes() -> Iterator[Frame]:
-            play, step = jax.jit(self._begin)(np.uint32(seed), np.uint32(0)), jax.jit(self._step)
+    def watch(self, program: Compiled, params: Tree, seed: int) -> Video:
+        """Plays the first episode, and brings each step's state to the host."""
+
+        def frames() -> Iterator[Frame]:
+            play, step = jax.jit(self._reset)(np.uint32(seed), np.uint32(0)), jax.jit(self._step)
             while True:
                 state, obs, _, scores = jax.device_get(play)
                 yield Frame(state[self.simulator.inner], obs, float(scores.returns))
@@ -63,57 +65,53 @@ class AnakinEvaluator(Evaluator):
                     return
                 play = step(params, self.player.traced_settings, play)
 
-        return getattr(self.simulator.env, "camera", lambda: None)(), scenes()
+        return getattr(self.simulator.env, "camera", lambda: None)(), frames()
 
     def transitions(self, params: Tree, seed: int) -> Iterator[Transitions]:
-        begin = jax.jit(jax.vmap(self._begin, (None, 0)))
-        turn = jax.jit(jax.vmap(self._turn, (None, None, 0)))
-        for first in range(0, self.episodes, size := min(self.episodes, SIDE_BY_SIDE)):
+        """Plays the episodes in groups, and brings each step to the host."""
+        reset = jax.jit(jax.vmap(self._reset, (None, 0)))
+        transition = jax.jit(jax.vmap(self._transition, (None, None, 0)))
+        for first in range(0, self.episodes, size := min(self.episodes, RECORDED_AT_ONCE)):
             numbers = np.arange(first, first + size, dtype=np.uint32)
-            play, step, live = begin(np.uint32(seed), numbers), (), numbers < self.episodes
+            play, step, live = reset(np.uint32(seed), numbers), (), numbers < self.episodes
             while live.any():
                 obs, step, scores = jax.device_get((play.obs, step, play.scores))
                 yield jax.tree.map(operator.itemgetter(live), Transitions(numbers, obs, step))
                 live = live & scores.unfinished & (scores.lengths < self.cap)
-                play, step = turn(params, self.player.traced_settings, play)
+                play, step = transition(params, self.player.traced_settings, play)
 
     def _arguments(self, seed: Tree) -> tuple[Tree, ...]:
-        return (
-            self.population.floats(self.player.traced_settings),
-            self.population.seeds(seed),
-            np.int32(self.cap),
-        )
+        floats = self.population.floats(self.player.traced_settings)
+        return floats, self.population.seeds(seed), np.int32(self.cap)
 
-    def _play_all(
-        self, params: Tree, floats: Mapping[str, Array], seed: Array, cap: Array
-    ) -> EpisodeScores:
+    def _play_all(self, params: Tree, floats: Floats, seed: Array, cap: Array) -> EpisodeScores:
+        """Plays this device's share of one member's episodes, and gathers all devices' scores."""
+
         def any_left(plays: _Play) -> Array:
             return self.population.any(plays.scores.unfinished & (plays.scores.lengths < cap))
 
         count = math.ceil(self.episodes / jax.lax.axis_size(AXIS))
         numbers = (jax.lax.axis_index(AXIS) * count + jnp.arange(count)).astype(jnp.uint32)
-        plays = jax.vmap(self._begin, (None, 0))(seed, numbers)
+        plays = jax.vmap(self._reset, (None, 0))(seed, numbers)
         step = jax.vmap(lambda play: self._step(params, floats, play))
         scores = jax.lax.while_loop(any_left, step, plays).scores
         return jax.lax.all_gather(scores, AXIS, tiled=True)
 
-    def _begin(self, seed: Array, number: Array) -> _Play:
+    def _reset(self, seed: Array, number: Array) -> _Play:
         root = jax.random.fold_in(jax.random.PRNGKey(seed), STREAM)
         key, reset_key = jax.random.split(jax.random.fold_in(root, number))
         state, first = self.simulator.reset(reset_key)
         obs = first.observation._replace(memory=self.player.blank_memory())
-        return _Play(
-            state, obs, key, EpisodeScores(jnp.float32(0), jnp.int32(0), jnp.bool(1), jnp.int8(-1))
-        )
+        scores = EpisodeScores(jnp.float32(0), jnp.int32(0), jnp.bool(1), jnp.int8(-1))
+        return _Play(state, obs, key, scores)
 
-    def _step(self, params: Tree, floats: Mapping[str, Array], play: _Play) -> _Play:
-        return self._turn(params, floats, play)[0]
+    def _step(self, params: Tree, floats: Floats, play: _Play) -> _Play:
+        return self._transition(params, floats, play)[0]
 
-    def _turn(self, params: Tree, floats: Mapping[str, Array], play: _Play) -> tuple[_Play, tuple]:
-        player, world = (
-            self.player.with_traced_settings(floats),
-            WorldModel(self.simulator, play.state),
-        )
+    def _transition(self, params: Tree, floats: Floats, play: _Play) -> tuple[_Play, tuple]:
+        """Steps one episode, and also returns `Transitions.step`. An ended one keeps its score."""
+        player = self.player.with_traced_settings(floats)
+        world = WorldModel(self.simulator, play.state)
         key, act_key, step_key = jax.random.split(play.key, 3)
         action, _ = player.act(params, play.obs, act_key, self.mode, world)
         state, timestep = self.simulator.step(play.state, action, step_key)

@@ -19,7 +19,8 @@ from stoix_like.runtime.anakin.episodes import EpisodeState
 from stoix_like.runtime.base import DeviceRuntime, Hyperparams
 from stoix_like.runtime.metrics import IterationMetrics
 
-SEARCHES_AT_ONCE = 128  # On a CPU, whose caches cannot hold the particles of many more.
+SEARCHES_AT_ONCE = 128  # The limit on a CPU, whose caches cannot hold many more particles.
+_Carry = tuple[EpisodeState, TimeStep]  # What one environment step hands to the next.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,12 +49,13 @@ class Anakin(DeviceRuntime):
             jax.random.split(act_key, shape),
         )
         agent = Agent(*state[:3])
-        agent, row = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)
-        return LearnerState(*agent, key, env_state, timestep), row
+        agent, metrics = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)
+        return LearnerState(*agent, key, env_state, timestep), metrics
 
     def _step(
-        self, system: System, params: Tree, carry: tuple[EpisodeState, TimeStep], keys: Key
-    ) -> tuple[tuple[EpisodeState, TimeStep], Rollout]:
+        self, system: System, params: Tree, carry: _Carry, keys: Key
+    ) -> tuple[_Carry, Rollout]:
+        """Acts and steps once in each of this device's environments, with a key [B] for each."""
         (env_state, before), mode = carry, Mode(training=True)
 
         def act(one: tuple[Tree, Tree, Key]) -> tuple[Array, Tree, Tree]:

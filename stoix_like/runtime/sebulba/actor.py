@@ -13,54 +13,67 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.types import EpisodeMetrics, Observation, Rollout, Tree
 from stoix_like.platform import hosts
 from stoix_like.platform.signals import POLL_SECONDS, in_background
+from stoix_like.runtime.base import Check, Say
 from stoix_like.runtime.sebulba.episodes import HostEpisodes, episode_seed
 from stoix_like.runtime.sebulba.pool import CLOSING_SECONDS, Pool
 
+Act = Callable[..., tuple[Any, Tree, Tree]]  # (params, key, numbers, step, obs) to actions.
+
 
 class EnvPosition(NamedTuple):
-    """Where environments stand. Every leaf starts with [environments]."""
+    """How far each environment has come. Every leaf starts with [environments]."""
 
     obs: Observation
-    episode: np.ndarray  # Its number, from which its seed is made; -1 before the first.
-    score: np.ndarray
+    episode: np.ndarray  # The episode's number, which decides its seed; -1 before the first.
+    score: np.ndarray  # The return so far.
 
 
 class Experience(NamedTuple):
+    """What an actor hands to the learner for one iteration."""
+
     rollout: Rollout
     actions: np.ndarray  # [time, environments] as they were played
     position: EnvPosition  # after the rollout
-    waited: float  # seconds, for the parameters
+    waited: float  # seconds spent waiting for the parameters
 
 
 class Assignment(NamedTuple):
+    """The environments that one actor steps, and the point at which it takes them up."""
+
     spec: EnvSpec
-    numbers: np.ndarray  # Of its environments, among all of the run's.
-    key: np.ndarray  # The run's, for actions and episodes.
-    first_step: int  # Of each environment.
+    numbers: np.ndarray  # The numbers of its environments, among all of the run's.
+    key: np.ndarray  # The run's key, from which actions and episodes get their randomness.
+    first_step: int  # How many steps each environment has taken already.
     rollout_length: int
-    blank: Observation
-    position: EnvPosition  # To go on from.
+    blank: Observation  # Zeros in the shape of its observations.
+    position: EnvPosition  # Where the environments are to continue from.
     history: np.ndarray  # [environments, steps] the actions that led there
 
 
+def dummy_step(obs: Observation, extras: Tree) -> Rollout:
+    """One step [B] with the shapes and dtypes that an actor produces, to compile for."""
+    count = len(obs.step_count)
+    real, flag = np.zeros(count, np.float32), np.zeros(count, bool)
+    info = EpisodeMetrics._make((real, np.zeros(count, np.int32), flag, np.zeros(count, np.int8)))
+    return Rollout._make((obs, extras, real, flag, flag, obs, info))
+
+
 class Actor:
-    """What it produces depends on its assignment and the parameters alone, and never on time."""
+    """Plays one rollout with each version of the parameters that is published to it.
+
+    What it produces depends on its assignment and the parameters alone, and never on timing. Its
+    queues cannot overflow, as the learner publishes one version for each rollout that it takes.
+    """
 
     def __init__(
-        self,
-        assignment: Assignment,
-        act: Callable[..., tuple[Any, Tree, Tree]],
-        device: Any,
-        pool: Pool,
-        versions: list[Tree],
-        say: Callable[[str], None],
+        self, work: Assignment, act: Act, device: Any, pool: Pool, versions: list[Tree], say: Say
     ) -> None:
-        self._work, self._act, self._device = assignment, act, device
+        """Starts the thread, which acts on `device` with each of `versions` in turn."""
+        self._work, self._act, self._device = work, act, device
         self._pool, self._say = pool, say
-        self._episodes = HostEpisodes(pool.call, assignment.spec, assignment.blank)
-        self._episode, self._all = assignment.position.episode, np.arange(len(assignment.numbers))
+        self._episodes = HostEpisodes(pool.call, work.spec, work.blank)
+        self._episode, self._all = work.position.episode, np.arange(len(work.numbers))
         self._stopping = False
-        # Neither can overflow: there is a rollout for each version, and a version for each rollout.
         self._inbox: queue.Queue[Tree] = queue.Queue(len(versions) + 1)
         self._outbox: queue.Queue[Experience] = queue.Queue(len(versions))
         self._next: Experience | None = None
@@ -69,11 +82,15 @@ class Actor:
         self._thread = in_background(self._run)
 
     def publish(self, params: Tree) -> None:
-        """Copies on the caller's thread: two that first look at an array's shards corrupt it."""
+        """Queues a version of the parameters, for one more rollout.
+
+        The copy is made on the caller's thread, because an array is corrupted if two threads are
+        both the first to look at its shards.
+        """
         self._inbox.put_nowait(jax.device_put(hosts.local(params), self._device))
 
-    def wait(self, check: Callable[[], None]) -> None:
-        """Until `take` has a rollout to give. Raises why there will be none."""
+    def wait(self, check: Check) -> None:
+        """Blocks until `take` has a rollout to give, or raises the error that prevents one."""
         while self._next is None:
             ended = self._thread.done()
             try:
@@ -85,16 +102,18 @@ class Actor:
                 self._pool.note_waiting(POLL_SECONDS)
 
     def take(self) -> Experience:
+        """Hands over the rollout that `wait` has waited for."""
         experience, self._next = self._next, None
         assert experience is not None
         return experience
 
     def stop(self) -> None:
+        """Asks the thread to end, without waiting for it."""
         self._stopping = True
         self._inbox.put_nowait(None)
 
     def close(self) -> None:
-        """After `stop`. A thread that is stuck in an environment is left behind."""
+        """Closes the environments, after `stop`. A thread that is stuck in one is left behind."""
         concurrent.futures.wait([self._thread], CLOSING_SECONDS)
         self._pool.close()
 
@@ -133,7 +152,10 @@ class Actor:
         self._episodes.begin(rows, seeds)
 
     def _restore(self) -> None:
-        """Plays each episode again from its seed, and starts anew where that ends elsewhere."""
+        """Replays each episode's actions from its seed, to reach the saved position.
+
+        An environment that arrives somewhere else starts a new episode.
+        """
         episodes, saved, history = self._episodes, self._work.position, self._work.history
         self._episode = np.maximum(saved.episode, 0)
         self._begin(self._all)

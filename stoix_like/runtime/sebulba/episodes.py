@@ -11,32 +11,38 @@ from stoix_like.core.encoding import decode_action, encode_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.types import Observation, Tree
 
-Call = Callable[[str, np.ndarray, Sequence], list[np.ndarray]]  # As `Pool.call`.
+Call = Callable[[str, np.ndarray, Sequence], list[np.ndarray]]  # `Pool.call`.
 
 
 class Stepped(NamedTuple):
-    """Each has a row for each environment that was stepped."""
+    """The results of a step. Each field starts with [environments that were stepped]."""
 
     obs: Observation
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     success: np.ndarray
-    action: np.ndarray  # In its own units.
+    action: np.ndarray  # In the task's own units.
 
 
 def episode_seed(*entropy: int) -> int:
+    """A 31-bit seed for an environment's reset, hashed from these integers."""
     return int(np.random.SeedSequence(list(map(int, entropy))).generate_state(1)[0] >> 1)
 
 
 def dummy_batch(spec: EnvSpec, memory: Tree, count: int) -> Observation:
+    """Observations [count] of zeros, with a recurrent state in the shapes of `memory`."""
     raw = spaces.map_parts(lambda _, part: np.zeros((count, *part.shape)), spec.observations)
     obs = encode_observation(spec, raw, None, np.zeros(count, np.int32), np)
     return obs._replace(memory=jax.tree.map(lambda x: np.zeros((count, *x.shape), x.dtype), memory))
 
 
 class HostEpisodes:
-    """No array is ever changed in place, so each may be kept. `numbers` are in rising order."""
+    """Resets and steps chosen environments, and keeps the `obs` and `score` [B] of them all.
+
+    No array is ever changed in place, so a caller may keep any of them. The `numbers` that choose
+    environments must be in rising order.
+    """
 
     def __init__(self, call: Call, spec: EnvSpec, blank: Observation) -> None:
         self._call, self._spec, self._blank_memory = call, spec, blank.memory
@@ -45,24 +51,28 @@ class HostEpisodes:
         self.obs, self.score = blank, np.zeros(len(blank.step_count), np.float32)
 
     def begin(self, numbers: np.ndarray, seeds: Sequence[int]) -> None:
+        """Resets the environments with these numbers [N], each with its own seed."""
         _, mask, *parts = self._call("reset", numbers, seeds)
-        first = self._observed(parts, mask, np.zeros(len(numbers), np.int32))
-        first = first._replace(memory=_rows(self._blank_memory, numbers))
+        first = self._encoded(parts, mask, np.zeros(len(numbers), np.int32))
+        first = first._replace(memory=_take(self._blank_memory, numbers))
         self._update(numbers, first, np.zeros(len(numbers), np.float32))
 
     def step(self, numbers: np.ndarray, actions: np.ndarray, memory: Tree) -> Stepped:
-        """`actions` and `memory` are for the whole batch, as a player gives them."""
+        """Steps the environments with these numbers [N].
+
+        `actions` and `memory` are [B, ...], for the whole batch, as a player gives them.
+        """
         played = decode_action(self._spec.actions, actions[numbers], np).astype(self._dtype)
         scalars, mask, *parts = self._call("step", numbers, played)
         reward, terminated, truncated, success = scalars.T
-        obs = self._observed(parts, mask, np.asarray(self.obs.step_count)[numbers] + 1)
-        obs = obs._replace(memory=_rows(memory, numbers))
+        obs = self._encoded(parts, mask, np.asarray(self.obs.step_count)[numbers] + 1)
+        obs = obs._replace(memory=_take(memory, numbers))
         self._update(numbers, obs, self.score[numbers] + reward)
         terminated = terminated > 0
         truncated = (truncated > 0) & ~terminated
         return Stepped(obs, reward, terminated, truncated, success.astype(np.int8), played)
 
-    def _observed(self, parts: list[np.ndarray], mask: np.ndarray, count: Tree) -> Observation:
+    def _encoded(self, parts: list[np.ndarray], mask: np.ndarray, count: Tree) -> Observation:
         by_path = dict(zip(self._paths, parts, strict=True))
         raw = spaces.map_parts(lambda path, _: by_path[path], self._spec.observations)
         return encode_observation(self._spec, raw, mask, count, np)
@@ -77,5 +87,5 @@ class HostEpisodes:
         self.obs, self.score = obs, score
 
 
-def _rows(tree: Tree, numbers: np.ndarray) -> Tree:
+def _take(tree: Tree, numbers: np.ndarray) -> Tree:
     return tree and jax.tree.map(lambda x: np.asarray(x)[numbers], tree)

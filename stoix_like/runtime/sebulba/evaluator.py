@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -13,11 +13,12 @@ from jax import Array
 from jax.stages import Compiled, Lowered
 
 from stoix_like.config.schema import ActorsConfig
-from stoix_like.core.environment import Camera, HostTask
+from stoix_like.core.environment import HostTask
 from stoix_like.core.types import Observation, Tree
 from stoix_like.platform import hosts
 from stoix_like.platform.signals import POLL_SECONDS, in_background
-from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions
+from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions, Video
+from stoix_like.runtime.population import Floats
 from stoix_like.runtime.sebulba.episodes import HostEpisodes, Stepped, dummy_batch, episode_seed
 from stoix_like.runtime.sebulba.pool import Pool, worker_count
 
@@ -26,7 +27,7 @@ SLOTS = 16  # Episodes that are played side by side. Fixed, as rounding depends 
 
 @dataclass
 class SebulbaEvaluator(Evaluator):
-    """It has environments of its own, which it keeps from one evaluation to the next."""
+    """Plays episodes in environments of its own, which it keeps between evaluations."""
 
     task: HostTask
     actors: ActorsConfig
@@ -38,57 +39,55 @@ class SebulbaEvaluator(Evaluator):
         self._blank = dummy_batch(self.task.spec, jax.eval_shape(self.player.blank_memory), SLOTS)
 
     def lower(self, abstract_params: Tree) -> Lowered:
+        """The program that chooses one action for each of the `SLOTS` episodes."""
         params = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._device), abstract_params
         )
-        arguments = (
-            self.player.traced_settings,
-            np.uint32(0),
-            np.zeros(SLOTS, np.uint32),
-            self._blank,
-        )
-        return jax.jit(self._act).lower(params, *arguments)
+        floats, numbers = self.player.traced_settings, np.zeros(SLOTS, np.uint32)
+        return jax.jit(self._act).lower(params, floats, np.uint32(0), numbers, self._blank)
 
     def run(self, program: Compiled, params: Tree, seed: Tree) -> EpisodeScores:
+        """Plays the episodes in a thread, while this one watches for a task that hangs.
+
+        All processes return process 0's scores, as a task need not give each the same episodes.
+        """
         params = hosts.local(params)
         played = in_background(lambda: self._play_all(program, params, seed))
         while not concurrent.futures.wait([played], POLL_SECONDS).done:
             self._pool.note_waiting(POLL_SECONDS)
-        # Process 0 has the last word, as a task need not give every process the same episodes.
         return jax.tree.map(lambda x: x[0], hosts.all_gather_arrays(played.result()))
 
-    def watch(
-        self, program: Compiled, params: Tree, seed: int
-    ) -> tuple[Camera | None, Iterator[Frame]]:
+    def watch(self, program: Compiled, params: Tree, seed: int) -> Video:
+        """Plays the first episode in this process, in an environment that can be drawn."""
         env, camera = self.task.make_with_camera()
         pool = Pool(dataclasses.replace(self.task, make=lambda: env), 0, self.actors.timeout)
         episodes = HostEpisodes(pool.call, self.task.spec, self._blank)
 
-        def scenes() -> Iterator[Frame]:
+        def frames() -> Iterator[Frame]:
             with contextlib.closing(pool):
                 for _ in self._steps(program, params, seed, episodes, count=1):
                     obs = jax.tree.map(lambda x: x[0], episodes.obs)
                     yield Frame(None, obs, float(episodes.score[0]))
 
-        return camera, scenes()
+        return camera, frames()
 
     def transitions(self, params: Tree, seed: int) -> Iterator[Transitions]:
+        """Yields every reset and every step of the episodes."""
         program = self.lower(params).compile()
         episodes = HostEpisodes(self._pool.call, self.task.spec, self._blank)
         for slots, numbers, x in self._steps(program, params, seed, episodes, self.episodes):
             obs = jax.tree.map(operator.itemgetter(slots), episodes.obs)
-            yield Transitions(
-                numbers, obs, (x.action, x.reward, x.terminated, x.truncated) if x else ()
-            )
+            step = (x.action, x.reward, x.terminated, x.truncated) if x else ()
+            yield Transitions(numbers, obs, step)
 
     def close(self) -> None:
+        """Closes the environments and ends their worker processes."""
         self._pool.close()
 
     def _play_all(self, program: Compiled, params: Tree, seed: int) -> EpisodeScores:
         episodes = HostEpisodes(self._pool.call, self.task.spec, self._blank)
-        scores = EpisodeScores(
-            *(np.zeros(self.episodes, x) for x in (np.float32, np.int32, bool, np.int8))
-        )
+        dtypes = (np.float32, np.int32, bool, np.int8)
+        scores = EpisodeScores(*(np.zeros(self.episodes, dtype) for dtype in dtypes))
         for slots, numbers, step in self._steps(program, params, seed, episodes, self.episodes):
             if step:
                 scores.returns[numbers] = episodes.score[slots]
@@ -100,7 +99,11 @@ class SebulbaEvaluator(Evaluator):
     def _steps(
         self, program: Compiled, params: Tree, seed: int, episodes: HostEpisodes, count: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray, Stepped | None]]:
-        """After each reset and each step: the slots, their episodes' numbers, and the step."""
+        """Plays `count` episodes, starting the next whenever a slot is free.
+
+        It yields the slots that have just moved, their episodes' numbers, and the step, which is
+        None after a reset.
+        """
         params, floats = jax.device_put((params, self.player.traced_settings), self._device)
         numbers, live, started = np.zeros(SLOTS, np.uint32), np.zeros(SLOTS, bool), 0
         while live.any() or started < count:
@@ -116,7 +119,7 @@ class SebulbaEvaluator(Evaluator):
             yield slots, numbers[slots], step
 
     def _act(
-        self, params: Tree, floats: Mapping[str, Array], seed: Array, numbers: Array, obs: Tree
+        self, params: Tree, floats: Floats, seed: Array, numbers: Array, obs: Tree
     ) -> tuple[Array, Tree]:
         player = self.player.with_traced_settings(floats)
         root = jax.random.fold_in(jax.random.PRNGKey(seed), STREAM)

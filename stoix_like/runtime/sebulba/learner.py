@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,41 +25,41 @@ from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import TaskError, UsageError
 from stoix_like.core.recordings import SequenceBatch
 from stoix_like.core.system import Mode
-from stoix_like.core.types import (
-    Agent,
-    EpisodeMetrics,
-    Key,
-    LearnerState,
-    Observation,
-    Rollout,
-    TimeStep,
-    Tree,
-)
+from stoix_like.core.types import Agent, Key, LearnerState, Observation, Rollout, TimeStep, Tree
 from stoix_like.platform import hosts, placement
 from stoix_like.platform.placement import REPLICATED
 from stoix_like.platform.signals import Interrupted
-from stoix_like.runtime.base import Check, Hyperparams, MetricHistory, Runtime
+from stoix_like.runtime.base import Check, Hyperparams, MetricHistory, Runtime, Say, no_op
 from stoix_like.runtime.metrics import IterationMetrics
-from stoix_like.runtime.sebulba.actor import Actor, Assignment, EnvPosition, Experience
+from stoix_like.runtime.population import Floats
+from stoix_like.runtime.sebulba.actor import Actor, Assignment, EnvPosition, Experience, dummy_step
 from stoix_like.runtime.sebulba.episodes import dummy_batch
 from stoix_like.runtime.sebulba.pool import Pool, worker_count
 
 MAX_HISTORY, DEFAULT_HISTORY = 30_000, 10_000  # Steps of an episode that a resume can play again.
-_BY_ENVIRONMENT = PartitionSpec(None, AXIS)  # Of a rollout.
+_BY_ENVIRONMENT = PartitionSpec(None, AXIS)  # Splits a rollout [T, B] over the devices.
 
 
 class ActorState(NamedTuple):
-    """The `env_state`: all that it takes to bring the actors back. Most of it is on the host."""
+    """Sebulba's `env_state`, from which the actors can be restored. Most of it is on the host."""
 
     lagging_params: tuple[Tree, ...]  # The versions before the learner's, oldest first.
     key: np.ndarray
     episode: np.ndarray  # [environments]
     score: np.ndarray  # [environments]
-    actions: np.ndarray  # [environments, steps] of the present episodes
+    actions: np.ndarray  # [environments, steps] the actions taken so far in the present episodes
 
 
 @dataclass(eq=False, kw_only=True)
 class Sebulba(Runtime):
+    """Each iteration takes a rollout from the actors, learns, and sends them the new parameters.
+
+    Attributes:
+        task: Makes the environments.
+        config: The `actors.*` settings.
+        acting_devices: The devices on which this process's actors choose their actions.
+    """
+
     task: HostTask
     config: ActorsConfig
     acting_devices: Sequence[Any]
@@ -67,7 +67,7 @@ class Sebulba(Runtime):
     def __post_init__(self) -> None:
         super().__post_init__()
         system, task, config = self.system, self.task, self.config
-        self._own = np.arange(system.num_envs)[hosts.share(system.num_envs)]  # This process's.
+        self._own = np.arange(system.num_envs)[hosts.share(system.num_envs)]  # This process's envs.
         if config.threads > len(self._own):
             each = f" over {hosts.count()} processes" if hosts.count() > 1 else ""
             raise UsageError(
@@ -75,7 +75,7 @@ class Sebulba(Runtime):
             )
         self._workers = worker_count(task, config, len(self._own))
         self._blank = dummy_batch(task.spec, jax.eval_shape(system.blank_memory), system.num_envs)
-        self._act, self._init = jax.jit(self._decide), jax.jit(self._initial_state)
+        self._act, self._init = jax.jit(self._choose_actions), jax.jit(self._initial_state)
         shapes = self._init.eval_shape(np.uint32(0), self.hyperparams)
         self._specs = placement.partition(shapes)
         self._learner = placement.placed(shapes, self._specs, self.mesh)
@@ -84,45 +84,46 @@ class Sebulba(Runtime):
         self.abstract_state = jax.tree.map(_abstract, state)
 
     def overview(self) -> dict[str, str]:
+        """Says where the actors and the environments run."""
         where = f"{self._workers} worker processes" if self._workers else "this process"
         devices = ", ".join(map(str, self.acting_devices))
         return {"actors": f"{self.config.threads} on {devices}; environments in {where}"}
 
     def lower_init(self) -> Lowered:
-        return jax.jit(self._init, out_shardings=self._shardings).lower(
-            np.uint32(0), self.hyperparams
-        )
+        """The program that makes the learner's part of the initial state."""
+        init = jax.jit(self._init, out_shardings=self._shardings)
+        return init.lower(np.uint32(0), self.hyperparams)
 
     def trace_advance(self) -> Traced:
-        (recorded, split), rest = self._recorded, self._specs._replace(params=None)
+        """One iteration of the learner. The parameters are not donated, as the actors use them."""
+        (recorded, split), rest = self._dataset_input, self._specs._replace(params=None)
         inputs = (REPLICATED, rest, _BY_ENVIRONMENT, split, REPLICATED, REPLICATED)
-        iterate = placement.on_each_device(
-            self._iterate, self.mesh, inputs, (self._specs, REPLICATED)
-        )
-        # The parameters are not donated, so the actors can use them as they are.
+        outputs = (self._specs, REPLICATED)
+        iterate = placement.on_each_device(self._iterate, self.mesh, inputs, outputs)
         program = jax.jit(iterate, donate_argnums=1, out_shardings=(self._shardings, None))
         learner = (self._learner.params, self._learner._replace(params=None))
-        return program.trace(
-            *learner, self._abstract_rollout(), recorded, self.hyperparams, np.int32(0)
-        )
+        rollout = self._abstract_rollout()
+        return program.trace(*learner, rollout, recorded, self.hyperparams, np.int32(0))
 
     def init(self, program: Compiled, seed: Tree) -> LearnerState:
+        """Makes the learner's state, and adds that of actors that have not started yet."""
         key = np.random.SeedSequence(seed).generate_state(2)
         return self._with_actors(program(np.uint32(seed), self.hyperparams), key)
 
     def with_params(self, state: LearnerState, params: Tree) -> LearnerState:
+        """An initial state in which the learner and the actors all have these parameters."""
         return self._with_actors(state._replace(params=params), state.env_state.key)
 
     def gather_state(self, state: LearnerState) -> LearnerState:
+        """Adds the other processes' environments to the state. Collective."""
         actors = state.env_state
         own = (actors.episode, actors.score, actors.actions[self._own], state.timestep)
         *parts, timestep = jax.tree.map(np.concatenate, hosts.all_gather_arrays(own))
         return state._replace(env_state=ActorState(*actors[:2], *parts), timestep=timestep)
 
     @contextlib.contextmanager
-    def running(
-        self, state: LearnerState, first: int, say: Callable[[str], None]
-    ) -> Iterator[None]:
+    def running(self, state: LearnerState, first: int, say: Say) -> Iterator[None]:
+        """Starts the actors where `state` left them, and stops them at the end of the block."""
         threads = self.config.threads
         self._actors: list[Actor] = []
         try:
@@ -144,14 +145,10 @@ class Sebulba(Runtime):
                 actor.close()
 
     def advance(
-        self,
-        program: Compiled,
-        state: LearnerState,
-        first: int,
-        count: int,
-        check: Check = lambda: None,
+        self, program: Compiled, state: LearnerState, first: int, count: int, check: Check = no_op
     ) -> tuple[LearnerState, MetricHistory]:
-        rows: list[dict[str, Any]] = []
+        """Runs up to `count` iterations. A failure or a metric that is not finite ends it early."""
+        history: list[dict[str, Any]] = []
         hyperparams = jax.device_put(self.hyperparams, placement.replicated(self.mesh))
         for iteration in range(first, first + count):
             began = time.monotonic()
@@ -160,26 +157,28 @@ class Sebulba(Runtime):
                     actor.wait(check)
             except (TaskError, Interrupted):
                 # The next call raises it again, once this one's work has been counted.
-                if rows and hosts.count() == 1:
+                if history and hosts.count() == 1:
                     break
                 raise
-            waited, experience = time.monotonic() - began, _joined([x.take() for x in self._actors])
+            waited = time.monotonic() - began
+            experience = _concatenated([actor.take() for actor in self._actors])
             rest = LearnerState._make((None, *state[1:4], None, None))
             rollout = self._with_other_processes(experience.rollout)
             recorded, waits = self.prefetcher.take() if self.prefetcher else (None, {})
-            after, row = program(
-                state.params, rest, rollout, recorded, hyperparams, np.int32(iteration)
-            )
-            state = _followed(state, after, experience)
+            inputs = (rollout, recorded, hyperparams, np.int32(iteration))
+            after, metrics = program(state.params, rest, *inputs)
+            state = _next_state(state, after, experience)
             waits |= {"time/actor_wait_s": experience.waited, "time/learner_wait_s": waited}
-            rows.append(dict(zip(row.names, np.asarray(row.values), strict=True)) | waits)
-            if not np.isfinite(row.values).all():  # No environment is to be given a NaN.
+            values = np.asarray(metrics.values)
+            history.append(dict(zip(metrics.names, values, strict=True)) | waits)
+            if not np.isfinite(values).all():  # Keeps NaN actions from the environments.
                 break
             for actor in self._actors:
                 actor.publish(state.params)
-        return state, {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        return state, {name: np.array([x[name] for x in history]) for name in history[0]}
 
     def _with_other_processes(self, rollout: Rollout) -> Rollout:
+        """This process's rollout as its part of the global one."""
         sharding = NamedSharding(self.mesh, _BY_ENVIRONMENT)
         alone = hosts.count() == 1
         return rollout if alone else jax.make_array_from_process_local_data(sharding, rollout)
@@ -190,6 +189,7 @@ class Sebulba(Runtime):
         return LearnerState._make((*agent, key, None, None))
 
     def _with_actors(self, learner: LearnerState, key: np.ndarray) -> LearnerState:
+        """Completes a learner's state with that of actors before their first episodes."""
         spec, count = self.task.spec, self.system.num_envs
         action = jax.eval_shape(lambda: dummy_action(spec))
         steps = min(spec.time_limit or DEFAULT_HISTORY, MAX_HISTORY)
@@ -206,37 +206,26 @@ class Sebulba(Runtime):
         saved, length = state.env_state, self.system.config.rollout_length
         position = EnvPosition(state.timestep.observation, saved.episode, saved.score)
         own = jax.tree.map(lambda x: x[rows], (self._blank, position, saved.actions))
-        return Assignment(
-            self.task.spec, rows.astype(np.uint32), saved.key, first * length, length, *own
-        )
+        numbers = rows.astype(np.uint32)
+        return Assignment(self.task.spec, numbers, saved.key, first * length, length, *own)
 
-    def _decide(
-        self,
-        floats: Mapping[str, Array],
-        params: Tree,
-        key: Key,
-        numbers: Array,
-        step: Array,
-        obs: Tree,
+    def _choose_actions(
+        self, floats: Floats, params: Tree, key: Key, numbers: Array, step: Array, obs: Tree
     ) -> tuple[Array, Tree, Tree]:
+        """The actions, extras and next recurrent states [B] of the environments `numbers` [B]."""
         system, mode = self.system.with_traced_settings(floats), Mode(training=True)
 
-        def decide(number: Array, obs: Observation) -> tuple[Array, Tree, Tree]:
-            own = jax.random.fold_in(jax.random.fold_in(key, step), number)
-            return *system.act(params, obs, own, mode, None), system.recall(params, obs, mode)
+        def act(number: Array, obs: Observation) -> tuple[Array, Tree, Tree]:
+            env_key = jax.random.fold_in(jax.random.fold_in(key, step), number)
+            return *system.act(params, obs, env_key, mode, None), system.recall(params, obs, mode)
 
-        return jax.vmap(decide)(numbers, obs)
+        return jax.vmap(act)(numbers, obs)
 
     def _abstract_rollout(self) -> Rollout:
         count, key = self.system.num_envs, np.zeros(2, np.uint32)
         inputs = (self._learner.params, key, np.zeros(count, np.uint32), np.uint32(0), self._blank)
-        _, extras, _ = jax.eval_shape(self._decide, self.hyperparams.floats, *inputs)
-        real, whole, flag, sign = (
-            np.zeros(count, x) for x in (np.float32, np.int32, bool, np.int8)
-        )
-        info = EpisodeMetrics._make((real, whole, flag, sign))
-        step = Rollout._make((self._blank, extras, real, flag, flag, self._blank, info))
-        length = self.system.config.rollout_length
+        _, extras, _ = jax.eval_shape(self._choose_actions, self.hyperparams.floats, *inputs)
+        step, length = dummy_step(self._blank, extras), self.system.config.rollout_length
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((length, *x.shape), x.dtype), step)
         return placement.placed(shapes, jax.tree.map(lambda _: _BY_ENVIRONMENT, shapes), self.mesh)
 
@@ -251,11 +240,12 @@ class Sebulba(Runtime):
     ) -> tuple[LearnerState, IterationMetrics]:
         key, _, learn_key = self._keys(rest.key)
         agent = Agent(params, rest.opt_states, rest.buffer_state)
-        agent, row = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)
-        return LearnerState._make((*agent, key, None, None)), device_mean(row)
+        agent, metrics = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)
+        return LearnerState._make((*agent, key, None, None)), device_mean(metrics)
 
 
-def _joined(parts: list[Experience]) -> Experience:
+def _concatenated(parts: list[Experience]) -> Experience:
+    """Joins several actors' experience along the axis of environments."""
     if len(parts) == 1:
         return parts[0]
     rollout, actions = jax.tree.map(lambda *x: np.concatenate(x, 1), *(x[:2] for x in parts))
@@ -263,8 +253,8 @@ def _joined(parts: list[Experience]) -> Experience:
     return Experience(rollout, actions, position, sum(x.waited for x in parts) / len(parts))
 
 
-def _followed(before: LearnerState, learner: LearnerState, experience: Experience) -> LearnerState:
-    """The state after an iteration. This process's actors stand where that one's rollout ended."""
+def _next_state(before: LearnerState, after: LearnerState, experience: Experience) -> LearnerState:
+    """The state after an iteration, in which the actors stand at the end of its rollout."""
     actors, (obs, episode, score) = before.env_state, experience.position
     steps = np.asarray(experience.rollout.obs.step_count)
     history = actors.actions[hosts.share(len(actors.actions))]
@@ -273,7 +263,7 @@ def _followed(before: LearnerState, learner: LearnerState, experience: Experienc
         history[rows, step[rows]] = actions[rows]
     lagging = (*actors.lagging_params, before.params)[1:]
     actors = actors._replace(lagging_params=lagging, episode=episode, score=score)
-    return learner._replace(env_state=actors, timestep=_timestep(obs))
+    return after._replace(env_state=actors, timestep=_timestep(obs))
 
 
 def _timestep(obs: Observation) -> TimeStep:

@@ -1,4 +1,4 @@
-"""Host environments behind one interface, in this process or in workers, and how they can fail."""
+"""Runs host environments in this process or in worker processes, and reports their failures."""
 
 import contextlib
 import multiprocessing
@@ -21,17 +21,23 @@ from stoix_like.core.errors import TaskError, first_line
 from stoix_like.platform import cpu
 from stoix_like.runtime.sebulba import worker
 
-CLOSING_SECONDS = 0.5  # For a worker's environments, before it is killed.
+CLOSING_SECONDS = 0.5  # How long a worker may take to close its environments before it is killed.
 _DTYPES = {spaces.Numbers: "float32", spaces.Discrete: "int32", spaces.MultiDiscrete: "int32"}
 
 
 def worker_count(task: HostTask, config: ActorsConfig, envs: int) -> int:
-    """By default one for each core, if the task is code that could take the process down."""
+    """How many worker processes step `envs` environments. With 0 they run in this process.
+
+    The default is one for each core if the task's code could crash the process, and otherwise 0.
+    """
     return min(len(cpu.cores()) * task.isolate if config.workers is None else config.workers, envs)
 
 
 class Pool:
-    """One thread makes the calls. Another waits for it, and may `close` the pool at any time."""
+    """Numbered environments that are reset and stepped in batches.
+
+    One thread makes the calls. Another waits for it, and may `close` the pool at any time.
+    """
 
     def __init__(self, task: HostTask, workers: int, timeout: float) -> None:
         spec, self._name, self._timeout = task.spec, task.spec.id, timeout
@@ -48,7 +54,7 @@ class Pool:
         self._waited = 0.0
 
     def call(self, method: str, numbers: np.ndarray, arguments: Sequence) -> list[np.ndarray]:
-        """As `EnvGroup.call`."""
+        """Runs `EnvGroup.call` wherever the environments are. A failure becomes a `TaskError`."""
         self._waited, self._busy_with = 0.0, method
         try:
             if not self._count:
@@ -63,7 +69,10 @@ class Pool:
             self._busy_with = None
 
     def note_waiting(self, seconds: float) -> None:
-        """Raises if one call has taken too long. A clock would count a suspension too."""
+        """Counts time spent waiting for a call, and raises once it passes the timeout.
+
+        A clock is not used, as it would also count the time for which the job was suspended.
+        """
         self._waited += seconds
         if (method := self._busy_with) and self._waited > self._timeout:
             raise TaskError(
@@ -72,6 +81,7 @@ class Pool:
             )
 
     def close(self) -> None:
+        """Closes the environments and ends the workers. During a call it kills them at once."""
         with self._starting:
             self._closed, workers, self._workers = True, self._workers, []
         idle = self._busy_with is None
@@ -86,9 +96,8 @@ class Pool:
 
     def _call_workers(self, method: str, numbers: np.ndarray, arguments: Sequence) -> list:
         workers, owners = self._workers or self._start(), numbers % self._count
-        shares = [
-            (x, rows) for i, x in enumerate(workers) if len(rows := np.flatnonzero(owners == i))
-        ]
+        owned = (np.flatnonzero(owners == i) for i in range(len(workers)))
+        shares = [(each, rows) for each, rows in zip(workers, owned, strict=True) if len(rows)]
         for each, rows in shares:
             each.send((method, numbers[rows].tolist(), np.asarray(arguments)[rows]))
         answers = [each.receive() for each, _ in shares]
@@ -99,10 +108,9 @@ class Pool:
         try:
             pickled = cloudpickle.dumps(self._recipe)
         except Exception as error:
+            problem = f"it cannot be sent to a worker: {first_line(error)}."
             advice = "With actors.workers=0 it stays in this process."
-            raise _WorkerError(
-                f"it cannot be sent to a worker: {first_line(error)}. {advice}"
-            ) from None
+            raise _WorkerError(f"{problem} {advice}") from None
         with self._starting:
             if self._closed:
                 raise _WorkerError("the run is over")
@@ -113,11 +121,15 @@ class Pool:
 
 
 class _WorkerError(Exception):
-    pass
+    """A worker process failed, for the reason that the message gives."""
 
 
 class _Worker:
-    """A new interpreter, as a fork of one with threads can deadlock. It imports no `__main__`."""
+    """A worker process and the connection to it.
+
+    It is a new interpreter, as a fork of a process with threads can deadlock. It does not import
+    the user's `__main__`.
+    """
 
     def __init__(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
@@ -132,27 +144,30 @@ class _Worker:
             )
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(ConnectionError):  # `receive` finds out why.
+        """Sends a message. If the process has died, the next `receive` reports it."""
+        with contextlib.suppress(ConnectionError):
             self.connection.send(message)
 
     def receive(self) -> list[np.ndarray]:
+        """Waits for the answer to a call, and raises `_WorkerError` if the worker fails.
+
+        The process is polled too, as a child of it could hold the connection open after it died.
+        """
         try:
-            # A child of the worker's could hold the connection open after the worker has died.
             while not self.connection.poll(0.5):
                 if self._process.poll() is not None:
                     raise EOFError
             answer = self.connection.recv()
         except (EOFError, OSError):
-            status = self._process.wait()
-            how = (
-                f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-            )
+            code = self._process.wait()
+            how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             raise _WorkerError(f"its worker process {how}.") from None
         if isinstance(answer, str):
             raise _WorkerError(answer)
         return answer
 
     def end(self, patience: float) -> None:
+        """Waits up to `patience` seconds for the process, then kills its whole process group."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
         with contextlib.suppress(ProcessLookupError, PermissionError):

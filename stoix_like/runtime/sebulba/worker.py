@@ -20,17 +20,26 @@ import numpy as np
 
 
 class EnvRecipe(NamedTuple):
+    """How to make an environment, and the form of what it returns. It is sent to each worker."""
+
     make: Callable[[], Any]
-    parts: list[tuple[tuple, tuple[int, ...], str]]  # Of an observation: path, shape and dtype.
-    mask_size: int
+    parts: list[tuple[tuple, tuple[int, ...], str]]  # Each observed part's path, shape, dtype.
+    mask_size: int  # The number of actions if they are `Discrete`, and otherwise 0.
 
 
 class EnvGroup:
+    """Numbered environments in one process, each of which is made when it is first called."""
+
     def __init__(self, recipe: EnvRecipe) -> None:
         self._recipe, self._envs = recipe, dict[int, Any]()
 
     def call(self, method: str, numbers: Sequence[int], arguments: Sequence) -> list[np.ndarray]:
-        """A row for each environment of: reward, the two ends and success; the mask; each part."""
+        """Calls `reset` or `step` on N environments, each with its own seed or action.
+
+        Returns:
+            An array [N, 4] of reward, terminated, truncated and success (-1 if not reported), then
+                the action masks [N, A], then an array [N, ...] for each part of the observation.
+        """
         recipe, count = self._recipe, len(numbers)
         scalars, masks = np.empty((count, 4), np.float32), np.ones((count, recipe.mask_size), bool)
         parts = [np.empty((count, *shape), dtype) for _, shape, dtype in recipe.parts]
@@ -48,16 +57,16 @@ class EnvGroup:
         return [scalars, masks, *parts]
 
     def close(self) -> None:
+        """Closes every environment."""
         while self._envs:
             self._envs.popitem()[1].close()
 
 
 def described(error: BaseException) -> str:
-    """The exception, then its traceback from where it leaves this package."""
+    """Formats an exception, followed by the frames of its traceback from outside this package."""
     ours = str(Path(__file__).parents[2])
-    frames = [
-        x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(ours)
-    ]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if not frame.filename.startswith(ours)]
     lines = [*traceback.format_exception_only(error), *traceback.format_list(frames)]
     return "".join(lines).rstrip()
 
@@ -70,7 +79,7 @@ def _shaped(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
 
 
 def _serve(connection: Connection) -> None:
-    """Answers each call with its arrays, or with a text that says why not."""
+    """Answers each call with its arrays, or with the text of the error that it raised."""
     try:
         sys.path[:], pickled = connection.recv()
         group = EnvGroup(pickle.loads(pickled))  # From the process that started this one.
@@ -84,6 +93,7 @@ def _serve(connection: Connection) -> None:
 
 
 def _end_with_parent() -> None:
+    """Kills this process group once the parent has died."""
     os.read(0, 1)  # A pipe that the parent holds open until it dies, however it dies.
     os.killpg(0, signal.SIGKILL)  # With whatever the environments have started.
 
