@@ -1,1 +1,1 @@
-"""Trained policies: where they are found, and what can be done with them."""
+"""Opens trained policies, and evaluates, films, records, exports or fine-tunes them."""

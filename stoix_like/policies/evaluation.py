@@ -1,4 +1,4 @@
-"""Scores a saved policy, and films it."""
+"""Evaluates a saved policy, and can film its first episode."""
 
 import contextlib
 import math
@@ -35,7 +35,8 @@ class PreparedPolicy(NamedTuple):
     seed: int
 
 
-def stage(path: str, request: PlayRequest, devices: int | None = None) -> PreparedPolicy:
+def prepare(path: str, request: PlayRequest, devices: int | None = None) -> PreparedPolicy:
+    """Opens the policy at `path`, and makes its task and an evaluator on the first `devices`."""
     make_task = opening.task_maker(request, path)
     saved = opening.open_policy(path, request, make_task)
     player, (env, task) = saved.player, make_task(saved.env)
@@ -61,18 +62,19 @@ def stage(path: str, request: PlayRequest, devices: int | None = None) -> Prepar
 
 
 def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
-    film = video.destination(request.video) if request.video else None
-    saved, _, spec, evaluator, params, seed = stage(path, request)
+    """Plays the requested episodes, and returns what `stoix-like evaluate` reports."""
+    video_path = video.destination(request.video) if request.video else None
+    saved, _, spec, evaluator, params, seed = prepare(path, request)
     player = saved.player
     with Interrupts().handled() as interrupts, contextlib.closing(evaluator):
         program = interrupts.wait(compilation.start(evaluator.lower(params)))
-        if film:
-            video.write(film, *evaluator.watch(program, params, seed))
+        if video_path:
+            video.write(video_path, *evaluator.watch(program, params, seed))
         scores = interrupts.wait(in_background(lambda: evaluator.run(program, params, seed)))
     returns, rate = scores.returns, scores.success_rate
     if not np.isfinite(returns).all():
         raise RunError(f"the return of episode {np.isfinite(returns).argmin()} is not finite.")
-    searched = settings_with(player.config, "acting") if isinstance(player, System) else {}
+    search_settings = settings_with(player.config, "acting") if isinstance(player, System) else {}
     return {
         "system": saved.system,
         "env": spec.id,
@@ -82,14 +84,14 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
         "greedy": request.greedy,
         "ema": saved.averaged,
         "search": request.search,
-        "search_settings": searched if request.search else {},
+        "search_settings": search_settings if request.search else {},
         "mean_return": float(returns.mean(dtype=np.float64)),
         "interval": mean_interval(returns),
         **({} if rate is None else {"success_rate": rate}),
         "returns": returns.tolist(),
         "lengths": scores.lengths.tolist(),
         "unfinished": scores.unfinished.tolist(),
-        "video": film and str(film),
+        "video": video_path and str(video_path),
         "notes": list(saved.notes),
     }
 

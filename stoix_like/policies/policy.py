@@ -16,20 +16,22 @@ from stoix_like.policies.saved import SavedPolicy
 
 
 class Policy:
-    """What `stoix_like.load_policy` returns. One without memory can be called inside `jax.jit`.
+    """A trained policy, which maps a task's own observations to its own actions.
+
+    `stoix_like.load_policy` returns one. A policy without memory can be called inside `jax.jit`.
 
     Attributes:
         env: The id of the task that it was trained on.
-        step: For how many steps, if that is known.
-        recurrent: Whether it has a memory, so that `reset` must be called between episodes.
+        step: The number of steps that it was trained for, or None if that is not known.
+        recurrent: Whether it has memory, in which case `reset` must be called between episodes.
     """
 
     def __init__(self, saved: SavedPolicy) -> None:
         self._player, self._params = saved.player, jax.device_put(saved.params)
-        self._decide = jax.jit(self._decided, static_argnums=0)
+        self._act = jax.jit(self._act_on_batch, static_argnums=0)
         self._blank = jax.device_get(saved.player.blank_memory())
         self._memory: Tree = None
-        self._batch: tuple[int, ...] | None = None  # That of the memory.
+        self._batch: tuple[int, ...] | None = None  # The batch shape of the recurrent state.
         self.env: str = saved.player.spec.id
         self.step: int | None = saved.step
         self.recurrent: bool = self._blank is not None
@@ -38,14 +40,18 @@ class Policy:
         return f"Policy(env={self.env!r}, step={self.step}: {self._player.spec.signature})"
 
     def __call__(self, observation: Any, key: Any = None, *, action_mask: Any = None) -> Any:
-        """The action for one raw observation, or the actions for a batch of them.
+        """Chooses the action for one observation, or the actions for a batch of them.
 
         Args:
-            observation: As the task gives it. A batch has leading axes on every part.
-            key: A JAX key or a seed, to sample with. Without one the action is the most likely.
-            action_mask: True for each legal action, if actions are discrete.
+            observation: As the task gives it. In a batch, every part has the same leading axes.
+            key: A JAX key or an integer seed to sample with. Without one, the most likely action is
+                chosen.
+            action_mask: [A] or [*batch, A], true for each legal action. Only for discrete actions.
+
+        Returns:
+            The action in the task's own shape and units, after the batch's axes.
         """
-        spec, batch = self._player.spec, self._batch_of(observation)
+        spec, batch = self._player.spec, self._batch_shape(observation)
         inputs = jax.tree.leaves((observation, key, action_mask))
         xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in inputs) else np
         if action_mask is not None:
@@ -54,7 +60,7 @@ class Policy:
         if self.recurrent:
             obs = obs._replace(memory=self._memory_for(batch, traced=xp is jnp))
         seed = jax.random.PRNGKey(key) if isinstance(key, int | np.integer) else key
-        action, self._memory = self._decide(key is None, self._params, obs, seed)
+        action, self._memory = self._act(key is None, self._params, obs, seed)
         action = decode_action(spec.actions, xp.asarray(action), xp)
         if xp is jnp:
             return action
@@ -62,7 +68,12 @@ class Policy:
         return np.asarray(action, dtype)[()]
 
     def reset(self, ended: Any = None) -> None:
-        """Starts new episodes: for the whole batch, or where `ended` is true."""
+        """Clears the memory for new episodes. It does nothing in a policy without memory.
+
+        Args:
+            ended: [*batch], true for each episode that has ended. By default all are cleared, and
+                the next call may have another batch shape.
+        """
         if ended is None or self._memory is None:
             self._memory = self._batch = None
             return
@@ -73,16 +84,17 @@ class Policy:
         for part in jax.tree.leaves(self._memory):
             part[forget.astype(bool)] = 0
 
-    def _decided(self, greedy: bool, params: Tree, obs: Observation, key: Key | None) -> Tree:
-        def decide(obs: Observation, key: Key) -> Tree:
+    def _act_on_batch(self, greedy: bool, params: Tree, obs: Observation, key: Key | None) -> Tree:
+        def act(obs: Observation, key: Key) -> Tree:
             action, _ = self._player.act(params, obs, key, Mode(greedy=greedy), None)
             return action, self._player.recall(params, obs, Mode(greedy=greedy))
 
         batch = obs.step_count.shape
         keys = jax.random.split(jax.random.PRNGKey(0) if key is None else key, batch)
-        return functools.reduce(lambda inner, _: jax.vmap(inner), batch, decide)(obs, keys)
+        return functools.reduce(lambda inner, _: jax.vmap(inner), batch, act)(obs, keys)
 
-    def _batch_of(self, observation: Any) -> tuple[int, ...]:
+    def _batch_shape(self, observation: Any) -> tuple[int, ...]:
+        """The leading axes that all parts of the observation share. A wrong shape is refused."""
         batches = set()
         for path, part in spaces.parts(self._player.spec.observations):
             name = spaces.part_name(path)
@@ -105,13 +117,13 @@ class Policy:
             raise UsageError(f"action_mask has shape {shape}, not {(*batch, actions.size)}.")
 
     def _memory_for(self, batch: tuple[int, ...], traced: bool) -> Tree:
+        """The recurrent state of this batch, which is zeros on the first call after a reset."""
         if traced:
             raise UsageError("a policy with memory cannot be called inside a JAX transformation.")
         if self._batch is None:
             self._batch = batch
             return jax.tree.map(lambda x: np.broadcast_to(x, (*batch, *x.shape)), self._blank)
         if batch != self._batch:
-            raise UsageError(
-                f"the memory is for a batch of {self._batch}, not {batch}. Call reset()."
-            )
+            problem = f"the memory is for a batch of {self._batch}, not {batch}."
+            raise UsageError(f"{problem} Call reset().")
         return self._memory

@@ -24,27 +24,29 @@ from stoix_like.runtime.evaluator import Transitions
 
 @dataclass(frozen=True)
 class NewDataset:
-    name: str | None = setting(
-        None, "The id to write, such as `dataset=pendulum/expert-v0`.", text=True
-    )
+    """The `dataset.*` settings of `stoix-like record`."""
+
+    name: str | None = setting(None, "The id to write, such as `pendulum/expert-v0`.", text=True)
 
 
 @dataclass(frozen=True)
 class RecordRequest(PlayRequest):
+    """The settings of `stoix-like record`."""
+
     dataset: NewDataset = NewDataset()
     overwrite: bool = setting(False, "Replace a dataset that has this id.")
 
 
 def record(path: str, request: RecordRequest) -> dict[str, Any]:
+    """Writes the episodes of the policy at `path` as a Minari dataset, and returns a summary."""
     if not (name := request.dataset.name):
         raise UsageError("record needs dataset=ID, such as dataset=pendulum/expert-v0.")
     minari = catalogue.minari_adapter("record")
     folder = minari.destination(name, request.overwrite)
-    saved, env, spec, evaluator, params, seed = evaluation.stage(path, request, devices=1)
+    saved, env, spec, evaluator, params, seed = evaluation.prepare(path, request, devices=1)
     actions = "greedy" if request.greedy else "sampled"
-    about = (
-        f"{saved.system} at step {saved.step} on {spec.id}, with {actions} actions and seed {seed}."
-    )
+    policy = f"{saved.system} at step {saved.step} on {spec.id}"
+    about = f"{policy}, with {actions} actions and seed {seed}."
     returns, lengths = [], []
 
     def counted(episodes: Iterator[Episode]) -> Iterator[Episode]:
@@ -63,22 +65,23 @@ def record(path: str, request: RecordRequest) -> dict[str, Any]:
     return facts | scores | {"notes": list(saved.notes)}
 
 
-def _episodes(moves: Iterator[Transitions], spec: EnvSpec, cap: int) -> Iterator[Episode]:
-    """In the order of their numbers, whichever ends first."""
-    seen, played = collections.defaultdict(list), collections.defaultdict(list)
-    ended, following = set(), 0
-    for numbers, obs, step in moves:
-        leaves, form = jax.tree.flatten(obs._replace(memory=None))
+def _episodes(transitions: Iterator[Transitions], spec: EnvSpec, cap: int) -> Iterator[Episode]:
+    """Assembles interleaved steps into whole episodes, and yields them in order of number."""
+    observed, played = collections.defaultdict(list), collections.defaultdict(list)
+    ended, next_number = set(), 0
+    for numbers, obs, step in transitions:
+        leaves, structure = jax.tree.flatten(obs._replace(memory=None))
         for row, number in enumerate(numbers.tolist()):
-            seen[number].append([leaf[row] for leaf in leaves])
+            observed[number].append([leaf[row] for leaf in leaves])
             if step:
                 played[number].append([field[row] for field in step])
-                if step[2][row] or step[3][row] or len(played[number]) >= cap:
+                _, _, terminated, truncated = step
+                if terminated[row] or truncated[row] or len(played[number]) >= cap:
                     ended.add(number)
-        while following in ended:
-            whole = jax.tree.unflatten(form, _columns(seen.pop(following)))
-            yield _episode(spec, whole, *_columns(played.pop(following)))
-            following += 1
+        while next_number in ended:
+            whole = jax.tree.unflatten(structure, _columns(observed.pop(next_number)))
+            yield _episode(spec, whole, *_columns(played.pop(next_number)))
+            next_number += 1
 
 
 def _columns(rows: list[list]) -> list[np.ndarray]:
@@ -87,14 +90,8 @@ def _columns(rows: list[list]) -> list[np.ndarray]:
 
 def _episode(spec: EnvSpec, obs: Observation, *steps: np.ndarray) -> Episode:
     actions, rewards, terminations, truncations = steps
-    truncations[-1] = not terminations[-1]  # Also at the cap on steps.
+    truncations[-1] = not terminations[-1]  # The cap on steps truncates an episode too.
     dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
     masks: Any = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
-    return Episode(
-        decode_observation(spec, obs),
-        actions.astype(dtype),
-        rewards,
-        terminations,
-        truncations,
-        masks,
-    )
+    observations = decode_observation(spec, obs)
+    return Episode(observations, actions.astype(dtype), rewards, terminations, truncations, masks)

@@ -1,4 +1,4 @@
-"""What a user can say about which policy to open, and how."""
+"""The settings with which a user chooses a saved policy, and says how it is to be played."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,21 +13,26 @@ from stoix_like.core.system import System
 
 @dataclass(frozen=True)
 class OtherEnv:
+    """The `env.*` settings, which change the task that a policy plays."""
+
     name: str = setting("", "Another task with the same spaces. Default: the policy's own.")
-    kwargs: dict[str, Any] = free_keys("For the suite's constructor: `env.kwargs.X=`.")
-    precision: Precision | None = setting(None, "Of the simulator. Default: as in training.")
+    kwargs: dict[str, Any] = free_keys("Arguments of the task's constructor: `env.kwargs.X=`.")
+    precision: Precision | None = setting(None, "The simulator's precision. Default: as trained.")
 
 
 @dataclass(frozen=True)
 class Request:
+    """Which policy to open from a path: its checkpoint, its member and its weights."""
+
     checkpoint: str | None = setting(None, "`last` (the default), `best` or a step.", text=True)
-    member: int | None = setting(None, "Of a population, counted from 0. Default: 0.", least=0)
+    member: int | None = setting(None, "A population's member, from 0. Default: 0.", least=0)
     ema: bool = setting(True, "Use the moving average of the weights, where the run kept one.")
-    allow: tuple[str, ...] = setting((), "Modules of yours that the policy may have imported.")
+    allow: tuple[str, ...] = setting((), "Your modules that opening the policy may import.")
     env: OtherEnv = OtherEnv()
-    network: dict[str, Any] = free_keys("For a checkpoint without settings: `network.activation=`.")
+    network: dict[str, Any] = free_keys("Settings a checkpoint lacks: `network.activation=`.")
 
     def search_settings(self, system: type[System]) -> dict[str, Any]:
+        """The `system.*` settings to override. Only a `PlayRequest` has any."""
         return {}
 
     def choose_step(self, path: Path, steps: list[int], best: int | None) -> int | None:
@@ -44,63 +49,68 @@ class Request:
         return by_name[choice]
 
     def choose_member(self, path: Path, count: int) -> int:
+        """The index that `member=` names, among `count` members."""
         if (self.member or 0) >= count:
             has = f"members 0 to {count - 1}" if count > 1 else "one agent"
             raise UsageError(f"{path} has {has}, so member={self.member} cannot apply.")
         return self.member or 0
 
     def refuse_choice(self, path: Path, step: int | None) -> None:
+        """Refuses a `checkpoint=` that names another step, where `path` is a single checkpoint."""
         if self.checkpoint and self.checkpoint.lower() not in ("last", str(step)):
-            raise UsageError(
-                f"{path} is one checkpoint, so checkpoint={self.checkpoint} cannot apply."
-            )
+            asked = f"checkpoint={self.checkpoint}"
+            raise UsageError(f"{path} is one checkpoint, so {asked} cannot apply.")
 
     def refuse_network(self, path: Path) -> None:
+        """Refuses `network.*` settings, where `path` records its own network."""
         for key in self.network:
             raise UsageError(f"network.{key} cannot apply, as {path} records its own network.")
 
 
 @dataclass(frozen=True)
 class StartRequest(Request):
-    """For `init_from`, where `network` describes the new run too."""
+    """The request with which `init_from` opens the policy that a new run starts from."""
 
     def refuse_network(self, path: Path) -> None:
-        return None
+        """Accepts `network.*`, which here describes the new run too."""
 
 
 @dataclass(frozen=True)
 class PlayRequest(Request):
+    """The settings that `stoix-like evaluate` and `stoix-like record` share."""
+
     episodes: int | None = setting(
-        None, "How many. Default: as in the run's own evaluations.", least=1, most=MAX_EPISODES
+        None, "Episodes to play. Default: as in the run's evaluations.", least=1, most=MAX_EPISODES
     )
     seed: int | None = setting(
-        None, "Default: the run's, which repeats its own episodes.", least=0, most=MAX_SEED
+        None, "Default: the run's seed, which repeats its evaluations.", least=0, most=MAX_SEED
     )
     greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
     search: bool = setting(False, "Score the searching agent instead of its bare network (SPO).")
     system: dict[str, Any] = free_keys("Search settings: `system.num_particles=64`.")
     max_steps: int | None = setting(
-        None, "Cap on an episode's length, as `eval.max_steps`.", least=1
+        None, "The most steps in an episode. Default: the run's `eval.max_steps`.", least=1
     )
 
     def search_settings(self, system: type[System]) -> dict[str, Any]:
-        """Those that were typed, checked."""
+        """The `system.*` settings that were given. Each must belong to a search that is in use."""
         if (self.search or self.system) and not system.searches:
             asked = "search=true" if self.search else f"system.{next(iter(self.system))}"
             name = system.Config.name or system.__name__
             raise UsageError(f"{asked} needs a system that searches, and {name} does not.")
         for key in self.system:
+            name = f"system.{key}"
             if key not in (known := settings_with(system.Config(), "acting")):
-                raise unknown("search setting", f"system.{key}", (f"system.{x}" for x in known))
+                raise unknown("search setting", name, (f"system.{x}" for x in known))
             if not self.search:
-                raise UsageError(
-                    f"system.{key} has no effect on the bare network. Add search=true."
-                )
+                raise UsageError(f"{name} has no effect on the bare network. Add search=true.")
         return self.system
 
 
 @dataclass(frozen=True)
 class EvaluateRequest(PlayRequest):
+    """The settings of `stoix-like evaluate`."""
+
     video: str | None = setting(
-        None, "Film the first episode into a .gif, .mp4 or .html file.", text=True
+        None, "A .gif, .mp4 or .html file to film the first episode into.", text=True
     )

@@ -1,6 +1,7 @@
 """A trained policy in one form, whichever kind of folder it was found in."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from etils.epath import Path
 from jax import Array
 
+from stoix_like.config.catalogue import Task
 from stoix_like.config.schema import EnvConfig, EvalConfig
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
@@ -21,8 +23,12 @@ from stoix_like.networks.statistics import Normaliser, RunningStatistics
 from stoix_like.rl.actor_critic import select_action
 from stoix_like.storage import trees
 
+MakeTask = Callable[[EnvConfig | None], tuple[EnvConfig, Task]]  # See `opening.task_maker`.
+
 
 class PolicyOnlyParams(NamedTuple):
+    """The parameters of a `PolicyOnlyPlayer`: the policy's weights and its input's normaliser."""
+
     weights: Tree
     normaliser: Normaliser | None
 
@@ -34,23 +40,22 @@ class PolicyOnlyPlayer(Player):
         self.spec, self.network = spec, ActorNetwork(network, spec)
 
     def policy(self, params: PolicyOnlyParams, obs: Observation) -> Distribution:
+        """The distribution over actions for an observation that is not yet normalised."""
         return self.network.bind(params.weights)(self._input(params, obs))[0]
 
     def act(
-        self,
-        params: PolicyOnlyParams,
-        obs: Observation,
-        key: Key,
-        mode: Mode,
-        world: WorldModel | None,
+        self, params: Tree, obs: Observation, key: Key, mode: Mode, world: WorldModel | None
     ) -> tuple[Array, Tree]:
+        """Chooses an action for one observation with `PolicyOnlyParams`. It never searches."""
         policy = self.policy(params, obs)
         return policy.squash(select_action(policy, key, mode)), None
 
     def blank_memory(self) -> Tree:
+        """The recurrent state at the start of an episode. None without memory."""
         return self.network.blank_memory()
 
     def recall(self, params: PolicyOnlyParams, obs: Observation, mode: Mode) -> Tree:
+        """The recurrent state after `obs`."""
         return self.network.recall(params.weights, self._input(params, obs))
 
     def _input(self, params: PolicyOnlyParams, obs: Observation) -> Observation:
@@ -58,28 +63,30 @@ class PolicyOnlyPlayer(Player):
 
 
 @dataclass(frozen=True)
-class Network:
-    """All that an export holds, and all that `init_from` takes."""
+class SavedNetwork:
+    """A trained network and its statistics: what an export or `init_from` is made from."""
 
     config: NetworkConfig
-    weights: Tree  # With the critic's, where it is known what they mean.
+    weights: Tree  # They include the critic's, if the meaning of its outputs is known.
     normaliser: Normaliser | None = None
-    observation_stats: RunningStatistics | None = None  # What a run would go on from.
+    observation_stats: RunningStatistics | None = None  # For a new run to continue from.
     value_stats: RunningStatistics | None = None
-    critic_settings: dict[str, Any] = field(default_factory=dict)  # What that critic depends on.
+    critic_settings: dict[str, Any] = field(default_factory=dict)  # What defines the critic.
 
-    def bare(self, spec: EnvSpec) -> tuple[PolicyOnlyPlayer, PolicyOnlyParams]:
+    def policy_only(self, spec: EnvSpec) -> tuple[PolicyOnlyPlayer, PolicyOnlyParams]:
+        """A player and its parameters, which act with the policy and leave out the critic."""
         player = PolicyOnlyPlayer(self.config, spec)
-        return player, PolicyOnlyParams(
-            player.network.policy_weights(self.weights), self.normaliser
-        )
+        weights = player.network.policy_weights(self.weights)
+        return player, PolicyOnlyParams(weights, self.normaliser)
 
 
 @dataclass(frozen=True)
 class SavedPolicy:
+    """A player and its parameters, with what is known about the run that trained them."""
+
     player: Player
     params: Tree
-    network: Network | None  # None for a system that has parameters of its own kind.
+    network: SavedNetwork | None  # None for a system that has parameters of its own kind.
     system: str
     env: EnvConfig
     step: int | None = None
@@ -89,7 +96,10 @@ class SavedPolicy:
     notes: tuple[str, ...] = ()  # What was assumed or passed over, which the user must be told.
 
     def inherited_settings(self, system: str) -> dict[str, Any]:
-        """Those under which the weights mean what they did. Another system keeps its own critic."""
+        """The settings that a new run of `system` needs for the weights to keep their meaning.
+
+        The critic's settings are included only if the same system trained this policy.
+        """
         network = self.require_network("init_from")
         settings = dataclasses.asdict(network.config)
         of_system = {"normalise_observations": network.observation_stats is not None}
@@ -98,36 +108,36 @@ class SavedPolicy:
         del settings["critic_head"]
         return {"network": settings, "system": of_system}
 
-    def require_network(self, purpose: str) -> Network:
+    def require_network(self, purpose: str) -> SavedNetwork:
+        """The network, or else an error saying that `purpose` needs one."""
         if self.network is None:
-            raise UsageError(
-                f"{purpose} needs a stoix_like.ActorCritic, and {self.system} is not one."
-            )
+            need = f"{purpose} needs a stoix_like.ActorCritic"
+            raise UsageError(f"{need}, and {self.system} is not one.")
         return self.network
 
 
-def stats_behind(normaliser: Normaliser, batches: float) -> RunningStatistics:
-    return RunningStatistics._make(
-        (np.array(batches, np.float32), normaliser.mean, np.square(normaliser.std))
-    )
+def statistics_of(normaliser: Normaliser, batches: float) -> RunningStatistics:
+    """The running statistics that give this normaliser, as if they had seen `batches` batches."""
+    count = np.array(batches, np.float32)
+    return RunningStatistics._make((count, normaliser.mean, np.square(normaliser.std)))
 
 
 def weight_shapes(network: ActorNetwork) -> Tree:
+    """The shapes and dtypes of a network's weights, without making them."""
     return jax.eval_shape(network.initial_weights, np.zeros(2, np.uint32))
 
 
-def one_copy(array: np.ndarray, rank: int) -> np.ndarray:
-    """Without the leading axes that `pmap` and `vmap` leave on replicated parameters."""
-    return array[(0,) * (array.ndim - rank)]
-
-
 def fitted(found: Tree, wanted: Tree, where: Path, spec: EnvSpec) -> Tree:
-    """Someone else's arrays in the form of `wanted`, or a refusal that names both shapes."""
+    """Arranges a foreign checkpoint's arrays like `wanted`, or raises an error naming the misfits.
+
+    Extra leading axes, which `pmap` and `vmap` leave on replicated parameters, are dropped.
+    """
     arrays, shapes = trees.by_path(found), trees.by_path(wanted)
     for path in sorted(set(shapes) ^ set(arrays)):
         fault = f"lacks {path}" if path in shapes else f"has {path}, which no known layer explains"
         raise UsageError(f"{where} {fault}.")
-    leaves = {path: one_copy(arrays[path], x.ndim).astype(x.dtype) for path, x in shapes.items()}
+    copies = {path: arrays[path][(0,) * (arrays[path].ndim - x.ndim)] for path, x in shapes.items()}
+    leaves = {path: copies[path].astype(x.dtype) for path, x in shapes.items()}
     misfits = [
         f"{'/'.join(path.split('/')[-3:])} of shape {leaves[path].shape}, not {like.shape}"
         for path, like in shapes.items()

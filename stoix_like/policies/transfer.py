@@ -13,7 +13,10 @@ from stoix_like.storage import trees
 
 
 def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
-    """Refuses a run that the source's policy does not fit, and otherwise says what is taken."""
+    """Refuses a run that the source's policy does not fit, or returns a notice of what is taken.
+
+    `shapes` are those of the parameters of one of the new run's members.
+    """
     network, name = source.require_network("init_from"), f"init_from={config.init_from}"
     if not isinstance(shapes, Params):
         raise UsageError(f"{name} needs a system that is a stoix_like.ActorCritic.")
@@ -22,10 +25,9 @@ def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
     if (network.observation_stats is None) != (shapes.observation_stats is None):
         had = str(network.observation_stats is not None).lower()
         raise UsageError(f"{name} has system.normalise_observations={had}.")
-    ours = _shapes(
-        ActorNetwork(config.network, source.player.spec).policy_weights(shapes.ac_params)
-    )
-    theirs = _shapes(network.bare(source.player.spec)[1].weights)
+    own = ActorNetwork(config.network, source.player.spec)
+    ours = _shapes(own.policy_weights(shapes.ac_params))
+    theirs = _shapes(network.policy_only(source.player.spec)[1].weights)
     for path in sorted({*ours, *theirs}):
         if ours.get(path) != theirs.get(path):
             raise UsageError(
@@ -38,9 +40,10 @@ def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
 
 
 def adopted(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Params) -> Params:
-    """The duals, like the optimisers and the replay, stay as they are at any start.
+    """The `fresh` parameters with the source's policy and statistics, and its critic if it fits.
 
-    `shapes` are a single member's. Every member of a population gets the same weights.
+    The dual variables, the optimisers and the replay start afresh. `shapes` are those of a single
+    member's parameters, and every member of a population gets the same weights.
     """
     network = source.require_network("init_from")
     critic = _critic_fits(source, config, shapes)
@@ -55,11 +58,10 @@ def adopted(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Param
 
 
 def _critic_fits(source: SavedPolicy, config: RunConfig, ours: Params) -> bool:
+    """Whether the source's critic has the new run's system, settings and shapes."""
     network = source.require_network("init_from")
-    settings, critic = (
-        network.critic_settings,
-        ActorNetwork(config.network, source.player.spec).critic_weights,
-    )
+    settings = network.critic_settings
+    critic = ActorNetwork(config.network, source.player.spec).critic_weights
     return (
         source.system == config.system.name
         and all(getattr(config.system, key, None) == value for key, value in settings.items())

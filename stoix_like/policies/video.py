@@ -1,4 +1,4 @@
-"""Writes an episode as a GIF, an MP4 or a page, with no display."""
+"""Writes an episode as a GIF, an MP4 or an HTML page, without needing a display."""
 
 import io
 import itertools
@@ -18,14 +18,14 @@ from stoix_like.storage import files
 
 MAX_FRAMES, MAX_RATE = 2000, 50  # Browsers slow down a GIF with more frames a second.
 SIDE, CAPTION = 400, 28  # In pixels.
-_PLAIN_RATE = 10
+_DEFAULT_RATE = 10  # Steps a second, for a task without a camera.
 _COLOURS = np.array(
     [[86, 180, 233], [240, 228, 66], [230, 159, 0], [0, 158, 115], [213, 94, 0], [204, 121, 167]]
 ).astype(np.uint8)
 
 
 def destination(text: str) -> Path:
-    """Checked, before anything is played."""
+    """The path that `video=` names, checked for its format and folder before anything is played."""
     path = files.path_of(text)
     if path.suffix.lower() not in (".gif", ".mp4", ".html"):
         raise UsageError(f"video={text} must end in .gif, .mp4 or .html.")
@@ -37,8 +37,8 @@ def destination(text: str) -> Path:
 
 
 def write(path: Path, camera: Camera | None, scenes: Iterator[Frame]) -> None:
-    """A task without a camera is shown as the agent observes it."""
-    rate, kind = camera.steps_per_second if camera else _PLAIN_RATE, path.suffix.lower()
+    """Writes an episode to `path`. A task without a camera is shown as the agent observes it."""
+    rate, kind = camera.steps_per_second if camera else _DEFAULT_RATE, path.suffix.lower()
     if kind == ".html":
         if not (camera and camera.page):
             raise UsageError(f"video={path}: only Brax has a viewer. Use .gif or .mp4.")
@@ -48,7 +48,7 @@ def write(path: Path, camera: Camera | None, scenes: Iterator[Frame]) -> None:
     stride = math.ceil(rate / MAX_RATE)
     shown = itertools.islice(enumerate(scenes), 0, MAX_FRAMES * stride, stride)
     frames = (
-        _captioned(camera.draw(x.state) if camera else _observed(x.obs), step, x.score)
+        _captioned(camera.draw(x.state) if camera else _draw_observation(x.obs), step, x.score)
         for step, x in shown
     )
     files.write_whole(path, (_gif if kind == ".gif" else _mp4)(frames, rate / stride))
@@ -58,9 +58,8 @@ def _gif(frames: Iterable[Image.Image], rate: float) -> bytes:
     first, *rest = (frame.quantize(128, Image.Quantize.FASTOCTREE) for frame in frames)
     durations = [10 * round(100 / rate)] * len(rest) + [1000]  # The end stays for a second.
     timing = durations if rest else durations[0]
-    first.save(
-        file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=timing, loop=0
-    )
+    file = io.BytesIO()
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=timing, loop=0)
     return file.getvalue()
 
 
@@ -78,11 +77,11 @@ def _mp4(frames: Iterable[Image.Image], rate: float) -> bytes:
 
 
 def _captioned(pixels: np.ndarray, step: int, score: float) -> Image.Image:
+    """Enlarges pixels [H, W, 3], and writes the step and the return above them."""
     picture = Image.fromarray(pixels)
     zoom = max(SIDE // max(picture.size), 1)
-    picture = picture.resize(
-        (zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST
-    )
+    size = (zoom * picture.width, zoom * picture.height)
+    picture = picture.resize(size, Image.Resampling.NEAREST)
     frame = Image.new("RGB", (max(picture.width, SIDE // 2), picture.height + CAPTION), "#222")
     frame.paste(picture, ((frame.width - picture.width) // 2, CAPTION))
     text = f"step {step}    return {score:,.1f}"
@@ -90,8 +89,8 @@ def _captioned(pixels: np.ndarray, step: int, score: float) -> Image.Image:
     return frame
 
 
-def _observed(obs: Observation) -> np.ndarray:
-    """An image as it is, a grid with a colour for each channel, and anything else as bars."""
+def _draw_observation(obs: Observation) -> np.ndarray:
+    """Draws an image as it is, a grid with a colour for each channel, and anything else as bars."""
     view = np.asarray(obs.images[0] if obs.images else obs.agent_view, np.float32)
     if view.ndim == 3 and view.shape[0] < view.shape[2] / 2:
         view = np.moveaxis(view, 0, -1)
@@ -107,7 +106,7 @@ def _observed(obs: Observation) -> np.ndarray:
 
 
 def _bars(values: np.ndarray) -> np.ndarray:
-    """On a scale that is linear near 0 and logarithmic far from it, so that any value fits."""
+    """Draws values [N] as bars on an arcsinh scale, so that both small and large ones show."""
     heights = np.clip(np.arcsinh(4 * values[: SIDE // 2]) / 6, -1, 1)
     columns = np.arange(SIDE) * len(heights) / SIDE
     height, level = heights[columns.astype(int)], np.linspace(1, -1, SIDE // 2)[:, None]

@@ -1,4 +1,4 @@
-"""An exported policy: `policy.json`, `params/` (Orbax) and `assets/norm_stats.json`."""
+"""Writes and reads an export: `policy.json`, `params/` (Orbax) and `assets/norm_stats.json`."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from stoix_like.core.system import NetworkConfig
 from stoix_like.networks.actor_critic import ActorNetwork
 from stoix_like.networks.statistics import Normaliser
 from stoix_like.policies.request import Request
-from stoix_like.policies.saved import Network, SavedPolicy, stats_behind, weight_shapes
+from stoix_like.policies.saved import SavedNetwork, SavedPolicy, statistics_of, weight_shapes
 from stoix_like.storage import files, trees
 
 DESCRIPTION = "policy.json"
@@ -29,14 +29,14 @@ ONNX = "policy.onnx"
 
 @dataclass(frozen=True)
 class ExportRequest(Request):
-    out: str | None = setting(
-        None, "The folder to write. A FILE.onnx gets the ONNX model alone.", text=True
-    )
+    """The settings of `stoix-like export`."""
+
+    out: str | None = setting(None, "The folder to write, or FILE.onnx for ONNX alone.", text=True)
     format: Literal["orbax", "onnx"] = setting("orbax", "`onnx` adds `policy.onnx` to the folder.")
     overwrite: bool = setting(False, "Replace an earlier export at `out`.")
 
     def destination(self) -> Path:
-        """Checked, before anything is read."""
+        """The path that `out=` names, checked to be free before the policy is read."""
         if not self.out:
             raise UsageError("export needs out=DIR.")
         out = files.path_of(self.out)
@@ -47,19 +47,21 @@ class ExportRequest(Request):
         if others or (out.exists() and out.is_dir() == (out.suffix == ".onnx")):
             raise UsageError(f"out={out} is in use for something else. Choose another.")
         if not self.overwrite and (files.children(out) or (out.exists() and not out.is_dir())):
-            raise UsageError(
-                f"out={out} holds an export already. Add overwrite=true to replace it."
-            )
+            advice = "Add overwrite=true to replace it."
+            raise UsageError(f"out={out} holds an export already. {advice}")
         return out
 
 
 def write(saved: SavedPolicy, out: Path, with_onnx: bool) -> list[Path]:
-    """The description comes last, so an export that has one is whole."""
+    """Exports a policy to `out`, and returns the paths that were written.
+
+    `policy.json` is written last, so an export that has it is complete.
+    """
     network, spec, model = saved.require_network("an export"), saved.player.spec, None
     if with_onnx or out.suffix == ".onnx":
         from stoix_like.policies.export import onnx_model
 
-        model = onnx_model.build(*network.bare(spec))
+        model = onnx_model.build(*network.policy_only(spec))
     with files.failing_as(f"out={out} cannot be written", UsageError):
         if model and out.suffix == ".onnx":
             files.write_whole(files.made(out.parent) / out.name, model)
@@ -87,6 +89,7 @@ def write(saved: SavedPolicy, out: Path, with_onnx: bool) -> list[Path]:
 
 
 def read(path: Path, request: Request) -> SavedPolicy:
+    """Opens an exported folder, and verifies its weights against their checksums."""
     written = files.read_document(path / DESCRIPTION)
     files.require_version(written, path / DESCRIPTION)
     request.refuse_network(path)
@@ -99,11 +102,11 @@ def read(path: Path, request: Request) -> SavedPolicy:
     user_code.require_allowed([config.module], request.allow, path)
     weights = trees.read(path / PARAMS, weight_shapes(ActorNetwork(config, spec)))
     trees.verify(path / PARAMS, weights, checksums)
-    network = Network(config, weights, *_read_statistics(path / STATISTICS, spec))
-    return SavedPolicy(*network.bare(spec), network, env=env, evaluation=evaluation, **facts)
+    network = SavedNetwork(config, weights, *_read_statistics(path / STATISTICS, spec))
+    return SavedPolicy(*network.policy_only(spec), network, env=env, evaluation=evaluation, **facts)
 
 
-def _statistics(network: Network, spec: EnvSpec) -> dict[str, Any]:
+def _statistics(network: SavedNetwork, spec: EnvSpec) -> dict[str, Any]:
     shape, stats = view_shape(spec), network.observation_stats
     mean, std, clip = network.normaliser or Normaliser(np.zeros(shape), np.ones(shape), np.inf)
     covered = [path for path, x in spaces.parts(spec.observations) if isinstance(x, spaces.Numbers)]
@@ -117,6 +120,7 @@ def _statistics(network: Network, spec: EnvSpec) -> dict[str, Any]:
 
 
 def _read_statistics(file: Path, spec: EnvSpec) -> tuple[Any, Any]:
+    """The normaliser and its running statistics, or two Nones if the policy does not normalise."""
     written = files.read_document(file)
     with files.failing_as(f"{file} does not hold a mean and a std of this policy's", UsageError):
         mean, std = (np.float32(written[key]).reshape(view_shape(spec)) for key in ("mean", "std"))
@@ -125,4 +129,4 @@ def _read_statistics(file: Path, spec: EnvSpec) -> tuple[Any, Any]:
         normaliser = Normaliser(mean, std, float(written["clip"] or np.inf))
         if not written["batches"] and not mean.any() and (std == 1).all():
             return None, None
-        return normaliser, stats_behind(normaliser, float(written["batches"] or 1))
+        return normaliser, statistics_of(normaliser, float(written["batches"] or 1))

@@ -1,7 +1,7 @@
-"""Translates a JAX function with one batch size of any value into an ONNX graph.
+"""Translates a JAX function into an ONNX graph that accepts any batch size.
 
-It covers what networks are made of. jax2onnx covers more, but needs an older Orbax than we do.
-Integers are int64 in the graph, as ONNX's own indices are.
+It covers the operations that networks are made of. jax2onnx covers more, but needs an older Orbax
+than we do. Integers are int64 in the graph, as ONNX's own indices are.
 """
 
 import string
@@ -30,7 +30,13 @@ _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "c
 
 
 def translate(function: Callable, inputs: Mapping[str, Any], about: str) -> onnx.ModelProto:
-    """`function` takes and returns dictionaries of arrays, whose first axis is the batch."""
+    """Traces a function, and returns it as a checked ONNX model.
+
+    Args:
+        function: From a dictionary of arrays [batch, ...] to another.
+        inputs: The shapes and dtypes of its inputs, whose first axis is the symbol `batch`.
+        about: The model's description.
+    """
     traced, outputs = jax.make_jaxpr(function, return_shape=True)(inputs)
     graph = _Graph(next(iter(inputs)))
     results = graph.run(traced, sorted(inputs))
@@ -43,19 +49,20 @@ def translate(function: Callable, inputs: Mapping[str, Any], about: str) -> onnx
             for name, x in sorted(arrays.items(), key=lambda item: "memory" in item[0])
         ]
 
-    body = helper.make_graph(
-        graph.nodes, "policy", declared(inputs), declared(outputs), graph.values
-    )
-    model = helper.make_model(
-        body, opset_imports=[helper.make_opsetid("", OPSET)], doc_string=about
-    )
+    signature = declared(inputs), declared(outputs)
+    body = helper.make_graph(graph.nodes, "policy", *signature, graph.values)
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = helper.make_model(body, opset_imports=opsets, doc_string=about)
     model.ir_version, model.producer_name = IR_VERSION, "stoix-like"
     onnx.checker.check_model(model, full_check=True)
     return model
 
 
 class _Graph:
-    """A method `_NAME(equation, *inputs)` translates the primitive NAME. Values are names."""
+    """An ONNX graph under construction, in which each value is referred to by its name.
+
+    A method `_NAME(equation, *inputs)` translates the JAX primitive NAME.
+    """
 
     def __init__(self, batched_input: str) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -63,6 +70,7 @@ class _Graph:
         self.batch = self.op("Shape", batched_input, end=1)
 
     def run(self, program: Any, inputs: Sequence[str]) -> list[str]:
+        """Adds the nodes of a jaxpr, and returns its outputs."""
         jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         names = dict(zip(jaxpr.invars, inputs, strict=True))
         constant = dict(zip(jaxpr.constvars, constants, strict=True))
@@ -82,6 +90,7 @@ class _Graph:
         return list(map(name_of, jaxpr.outvars))
 
     def apply(self, equation: Any, *inputs: str) -> str | list[str]:
+        """Adds the nodes of one equation of a jaxpr, and returns its outputs."""
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
@@ -95,20 +104,23 @@ class _Graph:
         return getattr(self, f"_{name}")(equation, *inputs)
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        """Adds one ONNX operator, and returns its output."""
         name = f"{kind}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
 
     def constant(self, value: Any, dtype: Any = np.float32) -> str:
+        """Adds a constant array."""
         array = np.asarray(value).astype(helper.tensor_dtype_to_np_dtype(_type(dtype)))
         self.values.append(numpy_helper.from_array(array, f"constant_{len(self.values)}"))
         return self.values[-1].name
 
     def indices(self, values: Sequence[int]) -> str:
+        """Adds a constant vector of int64."""
         return self.constant(list(values), np.int64)
 
     def shape(self, sizes: Sequence[Any]) -> str:
-        """Each size is a number, or a multiple of the batch's."""
+        """Adds a vector of sizes, each of which is a number or a multiple of the batch size."""
         if all(isinstance(size, int) for size in sizes):
             return self.indices(sizes)
         parts = [
@@ -148,7 +160,7 @@ class _Graph:
         return [self.op("Slice", x, *map(self.indices, three)) for three in bounds]
 
     def _gather(self, equation: Any, x: str, where: str) -> str:
-        """One slice, or a look-up along one axis."""
+        """Translates a gather that is a single slice, or a look-up along one axis."""
         layout, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
         source, indices = (each.aval for each in equation.invars)
         axes, rank = layout.start_index_map, indices.ndim - 1

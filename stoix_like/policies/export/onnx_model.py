@@ -16,6 +16,11 @@ from stoix_like.policies.saved import PolicyOnlyParams, PolicyOnlyPlayer
 
 
 def build(player: PolicyOnlyPlayer, params: PolicyOnlyParams) -> bytes:
+    """The serialised ONNX model of a greedy policy.
+
+    Its inputs [batch, ...] are the observation's parts, and `memory` if it is recurrent. Its
+    outputs are `action`, and where they apply `log_probs` and `next_memory`.
+    """
     in_float32 = dataclasses.replace(player.network.config, compute_dtype="float32")
     player = PolicyOnlyPlayer(in_float32, player.spec)  # Few ONNX runtimes compute in bfloat16.
     spec, role = player.spec, player.network.roles[0]
@@ -27,7 +32,7 @@ def build(player: PolicyOnlyPlayer, params: PolicyOnlyParams) -> bytes:
     if blank := player.blank_memory():
         inputs["memory"] = jax.ShapeDtypeStruct((batch, *blank[role].shape), np.float32)
 
-    def decide(inputs: dict[str, Tree]) -> dict[str, Tree]:
+    def act(inputs: dict[str, Tree]) -> dict[str, Tree]:
         raw = spaces.map_parts(lambda path, _: inputs[spaces.part_name(path)], spec.observations)
         obs = encode_observation(spec, raw, None, jnp.zeros(batch, jnp.int32))
         obs = obs._replace(memory=blank and {role: inputs["memory"]})
@@ -40,7 +45,7 @@ def build(player: PolicyOnlyPlayer, params: PolicyOnlyParams) -> bytes:
         return outputs
 
     about = f"A greedy policy for {spec.id}, which has {spec.signature}."
-    return onnx_graph.translate(decide, inputs, about).SerializeToString()
+    return onnx_graph.translate(act, inputs, about).SerializeToString()
 
 
 def _dtype(part: spaces.Part) -> str:

@@ -1,7 +1,6 @@
-"""Tells what kind of folder a path is, and opens the policy in it. No code from it is run."""
+"""Recognises the kind of folder at a path, and opens its policy without running code from it."""
 
 import os
-from collections.abc import Callable
 
 from etils.epath import Path
 
@@ -15,14 +14,13 @@ from stoix_like.platform import cpu
 from stoix_like.policies.export import exports
 from stoix_like.policies.readers import reference, runs, stoix
 from stoix_like.policies.request import Request
-from stoix_like.policies.saved import SavedPolicy
+from stoix_like.policies.saved import MakeTask, SavedPolicy
 from stoix_like.storage import files, inspection
 from stoix_like.storage.run_directory import RunDirectory
 
-MakeTask = Callable[[EnvConfig | None], tuple[EnvConfig, Task]]
-
 
 def existing(text: str | os.PathLike) -> Path:
+    """The local path or bucket address that `text` names, which must exist."""
     path = files.path_of(text)
     with files.failing_as(f"{path} cannot be reached", UsageError):
         if not path.exists():
@@ -33,7 +31,10 @@ def existing(text: str | os.PathLike) -> Path:
 def open_policy(
     text: str | os.PathLike, request: Request, make_task: MakeTask | None = None
 ) -> SavedPolicy:
-    """A task is made only for other people's checkpoints, which do not record their spaces."""
+    """Opens the policy in a run, a checkpoint or an export, or in a foreign checkpoint.
+
+    `make_task` is called only for a foreign checkpoint, which does not record its spaces.
+    """
     cpu.skip_absent_tpu()
     path, make_task = existing(text), make_task or task_maker(request, text)
     if (path / exports.DESCRIPTION).exists():
@@ -42,7 +43,7 @@ def open_policy(
     if (path / "run.json").exists():
         return runs.read_run(RunDirectory(path), request)
     parent = files.absolute(path).parent
-    for checkpoint in (path, parent):  # The second, for its item `state`.
+    for checkpoint in (path, parent):  # The path may be a checkpoint's `state` folder.
         if runs.is_checkpoint(checkpoint):
             return runs.read_checkpoint(checkpoint, request)
     if files.absolute(path).name == "checkpoints" and (parent / "run.json").exists():
@@ -56,7 +57,12 @@ def open_policy(
 
 
 def task_maker(request: Request, where: object) -> MakeTask:
-    """From the task that a policy names, if any, to the one that it is to play."""
+    """A function that makes the task that the policy at `where` is to play.
+
+    The function takes the settings of the task that the policy was trained on, if they are known,
+    and applies the request's `env.*` to them. It returns those settings and the task, which is made
+    only on the first call.
+    """
     made: list[tuple[EnvConfig, Task]] = []
 
     def make(trained: EnvConfig | None) -> tuple[EnvConfig, Task]:

@@ -1,6 +1,9 @@
-"""The policy in a bare checkpoint of the reference layout, whose settings must be inferred."""
+"""Reads a checkpoint in the reference layout that comes without its run's settings.
 
-from collections.abc import Callable
+That layout is an SPO learner state, with its weights under `learner_state/params/ac_params`. The
+network's settings are inferred from the names and shapes of the arrays.
+"""
+
 from typing import Any
 
 import jax
@@ -8,22 +11,18 @@ import numpy as np
 from etils.epath import Path
 
 from stoix_like.config import catalogue, layers
-from stoix_like.config.catalogue import Task
-from stoix_like.config.schema import EnvConfig
 from stoix_like.core.errors import UsageError
 from stoix_like.core.types import Tree
 from stoix_like.policies.readers import runs
 from stoix_like.policies.request import Request
-from stoix_like.policies.saved import SavedPolicy, fitted
+from stoix_like.policies.saved import MakeTask, SavedPolicy, fitted
 from stoix_like.storage import checkpoints, files, inspection, trees
 
 _PARAMS = ("learner_state", "params")
 
 
-def read(
-    path: Path, request: Request, make_task: Callable[[None], tuple[EnvConfig, Task]]
-) -> SavedPolicy:
-    """It is opened as the SPO agent that the layout is that of."""
+def read(path: Path, request: Request, make_task: MakeTask) -> SavedPolicy:
+    """Opens the checkpoint as an SPO agent, with notes of what was inferred or assumed."""
     if steps := checkpoints.steps_in(path):
         path /= str(request.choose_step(path, steps, best=None) or steps[-1])
     folder = _learner_state(path)
@@ -33,7 +32,7 @@ def read(
     found = trees.read_branch(folder, *_PARAMS)
     kind, (env, task) = catalogue.find_system("spo"), make_task(None)
     with files.failing_as(f"{folder} is not in the reference layout", UsageError):
-        inferred = _inferred(found)
+        inferred = _inferred_settings(found)
     overrides = {"network": request.network, "system": request.search_settings(kind)}
     config = layers.parse_run(kind, inferred, overrides)
     system = kind(config.system, config.network, task.spec, config.num_envs)
@@ -51,14 +50,14 @@ def read(
     if "activation" not in request.network:
         notes.append("Assumed network.activation=relu (ReLU): give that key if it was another.")
     if not params.value_stats:
-        notes.append(
-            "Assumed that the critic's outputs are returns, which matters only to a search."
-        )
+        assumed = "Assumed that the critic's outputs are returns"
+        notes.append(f"{assumed}, which matters only to a search.")
     portable = runs.network_of(system, config, params)
     return SavedPolicy(system, params, portable, "spo", env, step, notes=tuple(notes))
 
 
 def _learner_state(path: Path) -> Path:
+    """Finds the folder under `path` that holds the learner state's arrays."""
     for tree in inspection.find_trees(path):
         if any(keys[:3] == (*_PARAMS, "ac_params") for keys in trees.entries(tree)):
             folder = tree if tree.is_dir() else tree.parent
@@ -74,17 +73,16 @@ def _learner_state(path: Path) -> Path:
     )
 
 
-def _inferred(params: Tree) -> dict[str, Any]:
+def _inferred_settings(params: Tree) -> dict[str, Any]:
+    """The settings that can be told from the parameters' names and shapes."""
     modules = params["ac_params"]["params"]
     torso = modules.get("shared_torso") or modules.get("actor_torso", {})
     network = {
         "shared": "actor_torso" not in modules,
         "torso": _widths(torso),
         "layer_norm": "LayerNorm_0" in torso,
-        **{
-            head: _widths(modules[head].get("hidden", {}))
-            for head in ("action_head", "critic_head")
-        },
+        "action_head": _widths(modules["action_head"].get("hidden", {})),
+        "critic_head": _widths(modules["critic_head"].get("hidden", {})),
     }
     system = {
         "normalise_observations": "observation_stats" in params,

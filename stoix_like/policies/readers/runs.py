@@ -1,4 +1,4 @@
-"""The policy in one of our own checkpoints. Of the learner state only the parameters are read."""
+"""Reads the policy in one of our own runs or checkpoints. Only the parameters are loaded."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,7 @@ from stoix_like.core.settings import settings_with
 from stoix_like.core.system import Mode, System
 from stoix_like.networks.statistics import Normaliser
 from stoix_like.policies.request import Request
-from stoix_like.policies.saved import Network, SavedPolicy
+from stoix_like.policies.saved import SavedNetwork, SavedPolicy
 from stoix_like.rl.actor_critic import ActorCritic
 from stoix_like.rl.params import Params
 from stoix_like.storage import checkpoints, files, metrics
@@ -24,7 +24,7 @@ from stoix_like.storage.run_directory import RunDirectory
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Of ours. Other people's may have an item named `progress` too."""
+    """Whether `path` is one of our checkpoints. A foreign one may have a `progress` item too."""
     if _run_around(path):
         return True
     file = path / "progress/metadata"
@@ -32,6 +32,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
+    """Opens the requested checkpoint of a run, by default the newest that is not damaged."""
     if directory.member(0).path.exists():
         return _read_member(directory, request)
     settings, steps = directory.read_config(), checkpoints.saved_steps(directory.checkpoints)
@@ -46,31 +47,32 @@ def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
 
 
 def _read_member(directory: RunDirectory, request: Request) -> SavedPolicy:
-    """Of a population that trained one after another."""
+    """Opens a member of a population whose members were trained one after another."""
     count = len(population.members_in(directory.read_config() or {}))
     own = directory.member(request.choose_member(directory.path, count))
     saved = read_run(own, dataclasses.replace(request, member=None))
-    return dataclasses.replace(saved, notes=(*saved.notes, *_default_member(request, count)))
+    return dataclasses.replace(saved, notes=(*saved.notes, *_member_note(request, count)))
 
 
-def _default_member(request: Request, count: int) -> tuple[str, ...]:
+def _member_note(request: Request, count: int) -> tuple[str, ...]:
     note = f"This is member 0 of {count:,}. Choose another with member=."
     return (note,) if request.member is None and count > 1 else ()
 
 
 def read_checkpoint(path: Path, request: Request) -> SavedPolicy:
-    """One that has been copied out of its run has its own copy of the settings."""
+    """Opens one checkpoint. If it was copied out of its run, its own settings are used."""
     run = _run_around(path)
     saved = _read(path, run.read_config() if run else None, request)
     request.refuse_choice(path, saved.step)
     return saved
 
 
-def network_of(system: System, config: RunConfig, params: Params) -> Network | None:
+def network_of(system: System, config: RunConfig, params: Params) -> SavedNetwork | None:
+    """The network that a system acts with, or None if the system is not an `ActorCritic`."""
     if not isinstance(system, ActorCritic):
         return None
     stats = params.observation_stats
-    return Network(
+    return SavedNetwork(
         config.network,
         weights=system.acting_weights(params, Mode()),
         normaliser=stats and jax.device_get(Normaliser.of(stats)),
@@ -81,6 +83,7 @@ def network_of(system: System, config: RunConfig, params: Params) -> Network | N
 
 
 def _run_around(checkpoint: Path) -> RunDirectory | None:
+    """The run directory that a checkpoint lies in, if any."""
     whole = files.absolute(checkpoint)
     inside = whole.name.isdecimal() and whole.parent.name == "checkpoints"
     run = whole.parent.parent
@@ -88,6 +91,7 @@ def _run_around(checkpoint: Path) -> RunDirectory | None:
 
 
 def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -> SavedPolicy:
+    """Rebuilds the system from the settings, and restores the chosen member's parameters."""
     request.refuse_network(checkpoint)
     progress = checkpoints.read_progress(checkpoint)
     with files.failing_as(f"{checkpoint} does not describe its run", UsageError):
@@ -110,10 +114,10 @@ def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -
     shapes = jax.eval_shape(system.init, np.zeros(2, np.uint32)).params
     if isinstance(shapes, Params) and not request.ema:
         shapes = shapes._replace(ema_ac_params=None)
-    lead = (len(members),) if members[1:] else ()
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(lead + x.shape, x.dtype), shapes)
+    axis = (len(members),) if members[1:] else ()  # A population's leading axis.
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axis + x.shape, x.dtype), shapes)
     params = checkpoints.restore(checkpoint, {"params": shapes})["params"]
-    params = jax.tree.map(lambda x: np.array(x[index]), params) if lead else params
+    params = jax.tree.map(lambda x: np.array(x[index]), params) if axis else params
     return SavedPolicy(
         system,
         params,
@@ -124,5 +128,5 @@ def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -
         averaged=isinstance(params, Params) and params.ema_ac_params is not None,
         seed=config.seed,
         evaluation=config.eval,
-        notes=_default_member(request, len(members)),
+        notes=_member_note(request, len(members)),
     )

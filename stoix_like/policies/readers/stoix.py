@@ -1,13 +1,11 @@
-"""The feed-forward discrete actor in a checkpoint that Stoix wrote."""
+"""Reads the feed-forward discrete actor in a checkpoint that Stoix wrote."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from etils.epath import Path
 
-from stoix_like.config.catalogue import Task
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core.encoding import view_shape
 from stoix_like.core.environment import EnvSpec
@@ -17,20 +15,23 @@ from stoix_like.core.types import Tree
 from stoix_like.networks.actor_critic import ActorNetwork
 from stoix_like.networks.statistics import Normaliser
 from stoix_like.networks.stoix import class_name
+from stoix_like.policies import saved
 from stoix_like.policies.request import Request
-from stoix_like.policies.saved import Network, SavedPolicy, fitted, stats_behind, weight_shapes
+from stoix_like.policies.saved import MakeTask, SavedNetwork, SavedPolicy
 from stoix_like.storage import checkpoints, files, trees
 
-_CONFIGS = ("metadata/_ROOT_METADATA", "metadata/metadata")  # By Orbax's version.
-_ACTORS = (("actor_params", "online"), ("actor_params",), ("online",))  # By Stoix's system.
+_CONFIGS = ("metadata/_ROOT_METADATA", "metadata/metadata")  # Orbax's versions differ.
+_ACTORS = (("actor_params", "online"), ("actor_params",), ("online",))  # Systems differ.
 _HEADS = ("CategoricalHead", "DiscreteQNetworkHead")
 _INPUTS = ("None", "ArrayInput", "ObservationInput", "FeatureInput")
 _SUITES = ("gymnax", "gymnasium")
-_SETTLED_BATCHES = 1000  # The weight of its statistics, in a run that starts from them.
+_SETTLED_BATCHES = (
+    1000  # How many batches its statistics count for, in a run that starts from them.
+)
 
 
 def root_of(path: Path) -> Path | None:
-    """The folder of steps that `path` is, or is a step or an item of."""
+    """Stoix's folder of checkpoints, if `path` is that folder, a step in it or a step's item."""
     parents = [x for x in files.absolute(path).parents[:2] if x.name]
     for root in (path, *parents):
         if "checkpointer_version" in _config(root):
@@ -38,12 +39,8 @@ def root_of(path: Path) -> Path | None:
     return None
 
 
-def read(
-    root: Path,
-    path: Path,
-    request: Request,
-    make_task: Callable[[EnvConfig | None], tuple[EnvConfig, Task]],
-) -> SavedPolicy:
+def read(root: Path, path: Path, request: Request, make_task: MakeTask) -> SavedPolicy:
+    """Opens the actor at `path`, which is the folder `root` or lies inside it."""
     request.refuse_network(path)
     step, config = _step(root, path, request), _config(root)
     with files.failing_as(f"{root} has no Stoix configuration with an actor", UsageError):
@@ -56,16 +53,16 @@ def read(
     folder = root / str(step) / "default"
     settings = NetworkConfig(module="stoix", kwargs={"torso": actor["pre_torso"]})
     with files.failing_as(f"{root} describes a network that does not fit {env.name}", UsageError):
-        wanted = weight_shapes(ActorNetwork(settings, task.spec))
-    weights = fitted(_actor_weights(folder), wanted, folder, task.spec)
-    normaliser = (
-        _normaliser(folder, task.spec) if config["system"].get("normalize_observations") else None
-    )
-    stats = normaliser and stats_behind(normaliser, _SETTLED_BATCHES)
-    network = Network(settings, weights, normaliser, stats)
+        wanted = saved.weight_shapes(ActorNetwork(settings, task.spec))
+    weights = saved.fitted(_actor_weights(folder), wanted, folder, task.spec)
+    normalises = config["system"].get("normalize_observations")
+    normaliser = _normaliser(folder, task.spec) if normalises else None
+    stats = normaliser and saved.statistics_of(normaliser, _SETTLED_BATCHES)
+    network = SavedNetwork(settings, weights, normaliser, stats)
     notes = ["With greedy=false, its action values are taken for logits."]
     notes *= class_name(actor["action_head"]) != "CategoricalHead"
-    return SavedPolicy(*network.bare(task.spec), network, system, env, step, notes=tuple(notes))
+    player, params = network.policy_only(task.spec)
+    return SavedPolicy(player, params, network, system, env, step, notes=tuple(notes))
 
 
 def _config(root: Path) -> dict[str, Any]:
@@ -77,6 +74,7 @@ def _config(root: Path) -> dict[str, Any]:
 
 
 def _step(root: Path, path: Path, request: Request) -> int:
+    """The step that `path` lies in, or else the one that the request chooses."""
     if inner := files.absolute(path).parts[len(files.absolute(root).parts) :]:
         if not inner[0].isdecimal():
             raise UsageError(f"{path} is not a checkpoint. Its steps are in {root}.")
@@ -94,12 +92,14 @@ def _step(root: Path, path: Path, request: Request) -> int:
 
 
 def _refuse_unknown(actor: dict[str, Any], env: dict[str, Any], root: Path) -> None:
+    """Refuses an actor or an environment wrapper that cannot be rebuilt here."""
+    head, layer = (class_name(actor.get(key, {})) for key in ("action_head", "input_layer"))
+    wrapper = class_name(env.get("wrapper") or {})
     faults = {
         "a recurrent network": "rnn_layer" in actor or "post_torso" in actor,
-        f"a {(head := class_name(actor.get('action_head', {})))}": head not in _HEADS,
-        f"a {(layer := class_name(actor.get('input_layer', {})))}": layer not in _INPUTS,
-        f"the wrapper {(wrapper := class_name(env.get('wrapper') or {}))}": wrapper
-        not in ("None", "FlattenObservationWrapper"),
+        f"a {head}": head not in _HEADS,
+        f"a {layer}": layer not in _INPUTS,
+        f"the wrapper {wrapper}": wrapper not in ("None", "FlattenObservationWrapper"),
     }
     for fault in (fault for fault, found in faults.items() if found):
         raise UsageError(
@@ -121,5 +121,5 @@ def _normaliser(folder: Path, spec: EnvSpec) -> Normaliser:
     found = {name: found[name] for name in ("mean", "std") if name in found}
     wanted = dict.fromkeys(("mean", "std"), jax.ShapeDtypeStruct((np.prod(shape),), np.float32))
     flat = {name: x.reshape(-1) if x.shape == shape else x for name, x in found.items()}
-    stats = fitted(flat, wanted, folder / "running_statistics", spec)
+    stats = saved.fitted(flat, wanted, folder / "running_statistics", spec)
     return Normaliser(stats["mean"].reshape(shape), stats["std"].reshape(shape), np.inf)
