@@ -1,6 +1,6 @@
-"""What the adapters share: checking `env.kwargs`, telling an observation's kind, and success.
+"""Helpers for the suites' adapters: they check `env.kwargs`, infer spaces and find success flags.
 
-Worker processes import this, so it imports no JAX.
+Worker processes import this module, so it imports no JAX.
 """
 
 import inspect
@@ -12,23 +12,28 @@ import numpy as np
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.spaces import Image, Numbers, Tree
 
+LEAST_SIDE = {"uint8": 5, "float32": 16}  # Smaller grids, such as MinAtar's, are taken as numbers.
+
 
 def parameter_names(constructor: Callable) -> list[str]:
+    """The names of the arguments that a constructor takes by keyword."""
     parameters = inspect.signature(constructor).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
 def refuse_unknown(given: Iterable[str], accepted: list[str]) -> None:
+    """Refuses a key of `env.kwargs` that is not `accepted`, and offers the nearest that is."""
     for name in given:
         if name not in accepted:
             raise unknown("key under env.kwargs:", name, accepted)
 
 
-LEAST_SIDE = {"uint8": 5, "float32": 16}  # Smaller grids, such as MinAtar's, are taken as numbers.
-
-
 def array_space(shape: tuple[int, ...], dtype: Any, low: Any = None, high: Any = None) -> Tree:
-    """An image has a height and a width; one that is not uint8 has channels too."""
+    """Classifies an observed array as an `Image` or as `Numbers`.
+
+    An image has a height and a width of at least `LEAST_SIDE`, and channels too unless it is uint8.
+    Its range is from `low` to `high` if they are finite, and otherwise the usual one for its dtype.
+    """
     shape, kind = tuple(map(int, shape)), "uint8" if np.dtype(dtype) == np.uint8 else "float32"
     if not np.prod(shape):
         raise UsageError(f"an observation of shape {shape} is empty.")
@@ -42,7 +47,7 @@ def array_space(shape: tuple[int, ...], dtype: Any, low: Any = None, high: Any =
 
 
 def traced_space(observation: Tree) -> Tree:
-    """From what a JAX task's reset returns, since some declare other shapes than they have."""
+    """The space of what a JAX task's reset returns. Some tasks declare other shapes than that."""
     if isinstance(observation, Mapping):
         return {key: traced_space(part) for key, part in observation.items()}
     if isinstance(observation, tuple | list):
@@ -54,6 +59,6 @@ def traced_space(observation: Tree) -> Tree:
 
 
 def reported_success(*reports: Mapping[str, Any]) -> Any:
-    """None if none of `reports` says."""
+    """The first `is_success` or `success` entry in these dictionaries, or None if there is none."""
     keys = ("is_success", "success")
     return next((report[key] for report in reports for key in keys if key in report), None)

@@ -27,20 +27,22 @@ from stoix_like.core.types import Tree
 
 from .suites.gymnasium import action_space, observation_space
 
-EPISODES_AT_ONCE = 16  # That are written.
-EPISODES_PER_OPENING = 256
+EPISODES_PER_WRITE = 16
+EPISODES_PER_OPENING = 256  # How many are read before the file is opened again.
 
 
 class MinariDataset:
-    """`name` is an id, or the path of a dataset's folder."""
+    """A `Dataset` in Minari's format, named by its id or by the path of its folder.
+
+    One that does not record its spaces is refused, as Minari would find them by making the
+    dataset's environment, which can run any code.
+    """
 
     def __init__(self, name: str, download: bool = False) -> None:
         self.name, folder = name, _find(name, download)
         with _failing(f"dataset={name} cannot be read"):
-            # Without them Minari would make the dataset's environment, which can be any code.
-            if not {"observation_space", "action_space"} <= set(
-                MinariStorage.read_raw_metadata(folder)
-            ):
+            metadata = MinariStorage.read_raw_metadata(folder)
+            if not {"observation_space", "action_space"} <= set(metadata):
                 raise ValueError("it does not record its spaces")
             self._dataset = dataset = minari.MinariDataset(folder)
             self.episodes, self.steps = dataset.total_episodes, int(dataset.total_steps)
@@ -48,7 +50,7 @@ class MinariDataset:
             self.actions = action_space(dataset.action_space)
 
     def read(self, numbers: Iterable[int]) -> Iterator[Episode]:
-        """The file is opened anew every so often, as HDF5 remembers each episode that it reads."""
+        """Yields these episodes. It reopens the file at times, as HDF5 caches what it reads."""
         pending = iter(numbers)
         while some := list(itertools.islice(pending, EPISODES_PER_OPENING)):
             episodes = self._dataset.iterate_episodes(some)
@@ -57,10 +59,11 @@ class MinariDataset:
                     x = next(episodes)
                 ends, masks = (x.terminations, x.truncations), (x.infos or {}).get("action_mask")
                 yield Episode(x.observations, x.actions, x.rewards, *ends, masks)
-            del episodes  # Which closes it.
+            del episodes  # This closes the file.
 
 
 def destination(name: str, overwrite: bool) -> Path:
+    """The folder for a new dataset with this id, checked to be free unless it is overwritten."""
     try:
         parse_dataset_id(name)
     except (ValueError, TypeError):
@@ -76,27 +79,30 @@ def destination(name: str, overwrite: bool) -> Path:
 
 
 def write(
-    name: str,
-    folder: Path,
-    spec: EnvSpec,
-    kwargs: Mapping[str, Any],
-    about: str,
-    episodes: Iterator[Episode],
+    name: str, folder: Path, spec: EnvSpec, kwargs: dict, about: str, episodes: Iterator[Episode]
 ) -> None:
-    """The dataset gets its name only once it is whole. Images are kept exactly, not as JPEG."""
+    """Writes a dataset, which appears in `folder` only once it is complete.
+
+    Args:
+        name: The dataset's id.
+        folder: What `destination` returned for it.
+        spec: The task's name and spaces.
+        kwargs: The task's `env.kwargs`, so that Minari can make it again.
+        about: The dataset's description.
+        episodes: What to write. Images are stored exactly, and not as JPEG.
+    """
     kinds = (_as_gym(spec.observations), _as_gym(spec.actions), _env_spec(spec, kwargs))
     with tempfile.TemporaryDirectory(dir=get_dataset_path().absolute(), prefix=".") as scratch:
         (draft := Path(scratch, "dataset")).mkdir()
         storage = MinariStorage.new(draft / "data", *kinds, jpeg_encoding=False)
         facts = {"dataset_id": name, "minari_version": minari.__version__}
         storage.update_metadata(facts | {"algorithm_name": "stoix-like", "description": about})
-        while some := list(itertools.islice(episodes, EPISODES_AT_ONCE)):
+        while some := list(itertools.islice(episodes, EPISODES_PER_WRITE)):
             with _failing(f"{folder} could not be written"):
                 storage.update_episodes(map(_as_buffer, some))
         with _failing(f"{folder} could not be written"):
-            if (
-                group := parse_dataset_id(name)[0]
-            ) and group not in namespace.list_local_namespaces():
+            group = parse_dataset_id(name)[0]
+            if group and group not in namespace.list_local_namespaces():
                 namespace.create_namespace(group)
             if folder.exists():
                 shutil.move(folder, Path(scratch, "replaced"))
@@ -104,6 +110,7 @@ def write(
 
 
 def _find(name: str, download: bool) -> Path:
+    """The `data` folder of a dataset. With `download`, a missing dataset is fetched first."""
     given = Path(os.path.expanduser(name))
     for folder in (given / "data", given, get_dataset_path(name) / "data"):
         if (folder / "metadata.json").exists():
@@ -128,9 +135,8 @@ def _as_gym(space: Tree) -> gym.Space:
     match space:
         case dict():
             for key in (key for key in space if "/" in key):
-                raise UsageError(
-                    f"Minari cannot read back the observation '{key}': it has a slash."
-                )
+                problem = f"Minari cannot read back the observation '{key}'"
+                raise UsageError(f"{problem}: it has a slash.")
             return gym.spaces.Dict({key: _as_gym(part) for key, part in space.items()})
         case tuple():
             return gym.spaces.Tuple(map(_as_gym, space))
@@ -147,7 +153,7 @@ def _as_gym(space: Tree) -> gym.Space:
 
 
 def _env_spec(spec: EnvSpec, kwargs: Mapping[str, Any]) -> Any:
-    """From which Minari's `recover_environment` makes a Gymnasium task again."""
+    """The record from which Minari's `recover_environment` remakes a Gymnasium task, or None."""
     found = gym.registry.get(spec.name.rpartition(":")[2]) if spec.suite == "gymnasium" else None
     if not (found and isinstance(found.entry_point, str)):
         return None

@@ -17,7 +17,10 @@ for _driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
 
 
 def gymnasium_camera(env: Any) -> Camera | None:
-    """MuJoCo's own renderer is used where `MUJOCO_GL` names an OpenGL for it."""
+    """Draws a Gymnasium task by its own `render`, or returns None if it gives no pixels.
+
+    A MuJoCo task is drawn as a `Sketch` instead, unless `MUJOCO_GL` names an OpenGL back end.
+    """
     inner, rate = env.unwrapped, env.metadata.get("render_fps") or _GRID_RATE
     if hasattr(inner, "mujoco_renderer") and "MUJOCO_GL" not in os.environ:
         sketch = Sketch(inner.model)
@@ -26,7 +29,10 @@ def gymnasium_camera(env: Any) -> Camera | None:
 
 
 def gymnax_camera(env: Any, params: Any) -> Camera | None:
-    """Classic control is drawn by Gymnasium. A grid is best shown as it is observed."""
+    """Draws classic control with Gymnasium, and other gymnax tasks by their own `render`.
+
+    A grid gets None, as it is best shown as the agent observes it.
+    """
     import gymnasium
     from gymnax.visualize import vis_gym
 
@@ -46,6 +52,7 @@ def gymnax_camera(env: Any, params: Any) -> Camera | None:
 
 
 def brax_camera(env: Any, repeat: int) -> Camera:
+    """Draws a Brax task as a `Sketch`, or in Brax's HTML viewer. `repeat` is the action repeat."""
     from brax.io import html
     from scipy.spatial.transform import Rotation
 

@@ -14,6 +14,8 @@ _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
 class Sketch:
+    """Draws the frames of one episode of a MuJoCo model, in order."""
+
     def __init__(self, model: Any) -> None:
         self._model, self._moving = model, model.geom_bodyid > 0
         solid = (model.geom_type > 1) & (model.geom_group < 3) & (model.geom_rgba[:, 3] > 0)
@@ -22,7 +24,7 @@ class Sketch:
         self._focus: np.ndarray | None = None
 
     def __call__(self, centres: np.ndarray, rotations: np.ndarray) -> np.ndarray:
-        """Of the geoms, in the world's frame."""
+        """Draws a frame [H, W, 3] from the geoms' world centres [G, 3] and rotations [G, 3, 3]."""
         centres, rotations = np.asarray(centres), np.reshape(rotations, (-1, 3, 3))
         focus = self._follow(centres)
         picture = Image.new("RGB", (FINER * WIDTH, FINER * HEIGHT), "#f4f6f8")
@@ -59,6 +61,7 @@ class Sketch:
         return self._focus
 
     def _grid(self, focus: np.ndarray, height: float) -> list[np.ndarray]:
+        """The lines of the floor around `focus`, each as its two ends [2, 3]."""
         gap = 2.0 ** np.round(np.log2(WIDTH / self._zoom / 8))
         xs, ys = (gap * (np.round(focus[axis] / gap) + np.arange(-8, 9)) for axis in (0, 1))
         ys = ys[4:-4]

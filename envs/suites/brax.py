@@ -30,6 +30,8 @@ _TRAINING_WRAPPERS = (training.AutoResetWrapper, training.VmapWrapper, training.
 
 
 class BraxEnvironment:
+    """A Brax task as a `stoix_like.Environment`."""
+
     def __init__(self, name: str, env: Any, length: int = EPISODE_LENGTH, repeat: int = 1) -> None:
         """As in Brax, an action is played `repeat` times, and `length` counts each of those."""
         self._env, self._repeat, time_limit = env, repeat, math.ceil(length / repeat)
@@ -42,10 +44,12 @@ class BraxEnvironment:
         self.spec = EnvSpec("brax", name, observations, Box(-high, high), time_limit, backend)
 
     def reset(self, key: Key) -> tuple[Tree, Outcome]:
+        """Starts an episode from a random key."""
         state = self._reset(key)
         return state, Outcome(state.obs)
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
+        """Plays an action [D] in [-1, 1]. A task that keeps a random key is given a fresh one."""
         if "rng" in state.info:  # Left there, it would let a search foresee the real noise.
             state = state.replace(info={**state.info, "rng": key})
         state = self._step(state, action)
@@ -61,13 +65,17 @@ class BraxEnvironment:
         return state.replace(reward=rewards.sum(0))
 
     def camera(self) -> Camera | None:
+        """A camera for the task's physical model, or None if it has none."""
         from ..rendering.cameras import brax_camera
 
         return brax_camera(self._env, self._repeat) if hasattr(self._env, "sys") else None
 
 
 def wrap(name: str, env: Any, params: None) -> BraxEnvironment:
-    """Adapts a user's own. Of the wrappers of `brax.envs.create` only the numbers are kept."""
+    """Adapts a user's own Brax environment.
+
+    The wrappers of `brax.envs.create` are removed, but their time limit and action repeat are kept.
+    """
     length, repeat = EPISODE_LENGTH, 1
     while isinstance(env, _TRAINING_WRAPPERS):
         if isinstance(env, training.EpisodeWrapper):
@@ -84,7 +92,7 @@ def wrap(name: str, env: Any, params: None) -> BraxEnvironment:
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> BraxEnvironment:
-    """`kwargs` go to the constructor, but for `episode_length`, the time limit."""
+    """Makes a Brax task. `kwargs` go to its constructor, except the time limit `episode_length`."""
     registry = brax_envs._envs  # noqa: SLF001  Brax has no public list of its tasks.
     name = find_task("brax", name, registry)
     accepted = [*parameter_names(registry[name]), "backend", "n_frames", "debug", "episode_length"]

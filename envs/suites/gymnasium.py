@@ -31,7 +31,7 @@ os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> HostTask:
-    """`kwargs` go to `gymnasium.make`. A short name means the newest version."""
+    """Makes a task with `gymnasium.make(name, **kwargs)`. A short name means the newest version."""
     module, colon, typed = name.rpartition(":")
     if colon:
         user_code.imported(module)
@@ -51,7 +51,15 @@ def make(name: str, kwargs: Mapping[str, Any]) -> HostTask:
 
 
 def host_task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate: bool) -> HostTask:
-    """`sample` is one that `factory` made. It is closed here."""
+    """Describes a Gymnasium environment as a `HostTask`.
+
+    Args:
+        suite: The suite in the task's id.
+        name: The name in the task's id.
+        factory: Makes an instance of the environment.
+        sample: An instance to read the spaces from. It is closed here.
+        isolate: Whether the instances run in worker processes by default.
+    """
     with contextlib.closing(sample):
         observations = observation_space(sample.observation_space)
         actions = action_space(sample.action_space)
@@ -62,9 +70,8 @@ def host_task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate
         from ..rendering.cameras import gymnasium_camera
 
         made_by_id = getattr(factory, "func", None) is gym.make and drawable
-        instance = GymnasiumInstance(
-            functools.partial(factory, render_mode="rgb_array") if made_by_id else factory
-        )
+        maker = functools.partial(factory, render_mode="rgb_array") if made_by_id else factory
+        instance = GymnasiumInstance(maker)
         return instance, gymnasium_camera(instance.env)
 
     spec = EnvSpec(suite, name, observations, actions, limit or None)
@@ -72,6 +79,7 @@ def host_task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate
 
 
 def observation_space(space: gym.Space, depth: int = 0) -> Tree:
+    """Converts a Gymnasium observation space to ours, or refuses one that is not supported."""
     if depth > MAX_NESTING:
         raise UsageError(f"the observation space is nested more than {MAX_NESTING} deep.")
     if isinstance(space, gym.spaces.Dict) and len(space):
@@ -84,8 +92,8 @@ def observation_space(space: gym.Space, depth: int = 0) -> Tree:
         return array_space(space.shape, space.dtype, space.low, space.high)
     if isinstance(space, gym.spaces.MultiBinary):
         return spaces.Numbers(space.shape)
-    if choices := _choices(space):
-        return choices
+    if discrete := _discrete_space(space):
+        return discrete
     raise UsageError(
         f"observations of the space {_named(space)} are not supported. These are: Box, Discrete,"
         " MultiDiscrete, MultiBinary, and a Dict or Tuple of them."
@@ -93,19 +101,20 @@ def observation_space(space: gym.Space, depth: int = 0) -> Tree:
 
 
 def action_space(space: gym.Space) -> spaces.Actions:
+    """Converts a Gymnasium action space to ours, or refuses one that is not supported."""
     if isinstance(space, gym.spaces.Box) and space.low.size and space.dtype != bool:
         if not space.is_bounded():
             raise UsageError(f"actions need finite bounds, and {_named(space)} has none.")
         return spaces.Box(space.low, space.high)
-    if choices := _choices(space):
-        return choices
+    if discrete := _discrete_space(space):
+        return discrete
     raise UsageError(
         f"actions of the space {_named(space)} are not supported. These are: Discrete,"
         " MultiDiscrete, and Box with finite bounds."
     )
 
 
-def _choices(space: gym.Space) -> spaces.Discrete | spaces.MultiDiscrete | None:
+def _discrete_space(space: gym.Space) -> spaces.Discrete | spaces.MultiDiscrete | None:
     if isinstance(space, gym.spaces.Discrete):
         return spaces.Discrete(int(space.n), int(space.start))
     if isinstance(space, gym.spaces.MultiDiscrete):

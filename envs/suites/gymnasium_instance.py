@@ -11,17 +11,22 @@ from ..adapting import reported_success
 
 
 class GymnasiumInstance:
-    """None of Gymnasium's vector environments is used, as each episode needs a seed of its own."""
+    """A Gymnasium environment as a `HostEnvironment`.
+
+    Gymnasium's vector environments are not used, as each episode needs a seed of its own.
+    """
 
     def __init__(self, make: Callable[[], Any]) -> None:
         hush_mujoco()
         self.env = make()
 
     def reset(self, seed: int) -> tuple:
+        """Starts the episode of this seed, and returns the fields of an `Outcome`."""
         observation, info = self.env.reset(seed=int(seed))
         return observation, 0.0, False, False, info.get("action_mask"), None
 
     def step(self, action: np.ndarray) -> tuple:
+        """Plays an action in the task's own units, and returns the fields of an `Outcome`."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         success = reported_success(info)
         reward = reward.item() if isinstance(reward, np.ndarray) else reward
@@ -30,4 +35,5 @@ class GymnasiumInstance:
         return observation, reward, *ends, mask, None if success is None else bool(success)
 
     def close(self) -> None:
+        """Closes the environment."""
         self.env.close()

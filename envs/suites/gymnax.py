@@ -23,36 +23,39 @@ with deferred_imports("seaborn", "matplotlib.pyplot"):  # Nine tenths of gymnax'
 
 
 class GymnaxEnvironment:
+    """A gymnax task, with its `EnvParams`, as a `stoix_like.Environment`."""
+
     def __init__(self, name: str, env: Any, params: Any) -> None:
         self._env, self._params = env, params
         if isinstance(declared := env.observation_space(params), spaces.Discrete):
             observations = Discrete(int(declared.n))
         else:
-            first, _ = jax.eval_shape(
-                lambda key: env.reset_env(key, params), np.zeros(2, np.uint32)
-            )
+            key = np.zeros(2, np.uint32)
+            first, _ = jax.eval_shape(lambda key: env.reset_env(key, params), key)
             observations = traced_space(first)
         actions = _actions(name, env.action_space(params))
         self.spec = EnvSpec("gymnax", name, observations, actions, int(params.max_steps_in_episode))
 
     def reset(self, key: Key) -> tuple[Tree, Outcome]:
+        """Starts an episode from a random key."""
         obs, state = self._env.reset_env(key, self._params)
         return state, Outcome(obs)
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, Outcome]:
-        # Not `step`, which also pays for a reset every time.
+        """Plays an action with `step_env`, as gymnax's `step` also computes a reset each time."""
         obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
         truncated = self._env.is_truncated(state, self._params)
         return state, Outcome(obs, reward, terminated, truncated, success=reported_success(info))
 
     def camera(self) -> Camera | None:
+        """A camera for the task, or None if it is best shown as it is observed."""
         from ..rendering.cameras import gymnax_camera
 
         return gymnax_camera(self._env, self._params)
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> GymnaxEnvironment:
-    """`kwargs` go to the constructor, or else replace fields of the task's `EnvParams`."""
+    """Makes a gymnax task. `kwargs` go to its constructor, or else replace its `EnvParams`."""
     name = find_task("gymnax", name, gymnax.registered_envs)
     env, params = gymnax.make(name)
     of_constructor = parameter_names(type(env))

@@ -15,18 +15,17 @@ from .brax import EPISODE_LENGTH, BraxEnvironment
 
 
 class PlaygroundEnvironment(BraxEnvironment):
+    """A Playground task, with the time limit and the action repeat of its own configuration."""
+
     def __init__(self, name: str, env: Any) -> None:
         config = env._config  # noqa: SLF001  Playground has no public way to it.
-        length, repeat = (
-            config.get("episode_length", EPISODE_LENGTH),
-            config.get("action_repeat", 1),
-        )
-        super().__init__(name, env, int(length), int(repeat))
-        self.spec = dataclasses.replace(
-            self.spec, suite="playground", backend=env.mjx_model.impl.value
-        )
+        length = int(config.get("episode_length", EPISODE_LENGTH))
+        super().__init__(name, env, length, int(config.get("action_repeat", 1)))
+        backend = env.mjx_model.impl.value
+        self.spec = dataclasses.replace(self.spec, suite="playground", backend=backend)
 
     def camera(self) -> Camera:
+        """A camera that draws the task's MuJoCo model as a `Sketch`."""
         from ..rendering.sketch import Sketch
 
         sketch = Sketch(self._env.mj_model)
@@ -35,7 +34,7 @@ class PlaygroundEnvironment(BraxEnvironment):
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> PlaygroundEnvironment:
-    """`kwargs` override the task's own configuration."""
+    """Makes a Playground task. `kwargs` override its default configuration."""
     require_extra("playground", "mujoco_playground", f"env=playground/{name}")
     with contextlib.redirect_stdout(io.StringIO()):
         from mujoco_playground import registry

@@ -20,7 +20,10 @@ from ..adapting import parameter_names, refuse_unknown
 
 
 class Probe:
-    """The state is one whole number, from 0. A continuous action chooses by its part of [-1, 1]."""
+    """A task whose state is one integer, which starts at 0. A subclass defines `move`.
+
+    For continuous actions, [-1, 1] is divided into equal intervals, one for each choice.
+    """
 
     name: ClassVar[str]
     choices: ClassVar[int] = 2
@@ -40,10 +43,12 @@ class Probe:
         self.spec = EnvSpec("probe", self.name, Numbers((1,)), actions, self.time_limit)
 
     def reset(self, key: Key) -> tuple[Array, Outcome]:
+        """Starts an episode in state 0."""
         state = jnp.int32(0)
         return state, Outcome(self._view(state), action_mask=self.mask(state))
 
     def step(self, state: Array, action: Array, key: Key) -> tuple[Array, Outcome]:
+        """Turns the action into a choice, makes the `move`, and scales what results."""
         if isinstance(self.spec.actions, Box):
             action = jnp.minimum((action[0] + 1) / 2 * self.choices, self.choices - 1).astype(int)
         state, reward, terminated = self.move(state, action, key)
@@ -55,6 +60,7 @@ class Probe:
         raise NotImplementedError
 
     def mask(self, state: Array) -> Array | None:
+        """The legal choices [choices] in this state, or None if all are legal."""
         return None
 
     def _view(self, state: Array) -> Array:
@@ -68,6 +74,7 @@ class Counter(Probe):
     time_limit: ClassVar[int | None] = 3
 
     def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        """Counts one step."""
         return state + 1, 1.0, False
 
 
@@ -80,6 +87,7 @@ class Forever(Probe):
     name, time_limit = "forever", 5
 
     def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        """Goes to state 1, and pays the number of the state that it left."""
         return jnp.int32(1), state, False
 
 
@@ -92,6 +100,7 @@ class Detour(Probe):
     name = "detour"
 
     def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        """Ends the episode, unless choice 0 is made at the start."""
         reward = jnp.where(state == 0, choice, 2 * (1 - choice))
         return state + 1, reward, (state == 1) | (choice == 1)
 
@@ -105,9 +114,11 @@ class Masked(Probe):
     name, choices = "masked", 3
 
     def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        """Pays by how far the choice is from the illegal one."""
         return state + 1, jnp.array([-1000, 1, 0])[(choice - state) % 3], state == 2
 
     def mask(self, state: Array) -> Array:
+        """On step t, choice t is illegal."""
         return jnp.arange(3) != state
 
 
@@ -117,6 +128,7 @@ class Lottery(Probe):
     name, time_limit = "lottery", 100
 
     def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        """Tosses the coin on the first step."""
         return state + 1, 1.0, (state == 0) & jax.random.bernoulli(key)
 
 
@@ -135,14 +147,17 @@ class Recall(Probe):
     name, delay = "recall", 6
 
     def reset(self, key: Key) -> tuple[Array, Outcome]:
+        """Draws the cue."""
         state = jax.random.bernoulli(key).astype(jnp.int32)  # The cue, plus twice the steps.
         return state, Outcome(self._view(state))
 
     def step(self, state: Array, action: Array, key: Key) -> tuple[Array, Outcome]:
+        """Also reports a success when the cue is recalled."""
         state, outcome = super().step(state, action, key)
         return state, outcome._replace(success=outcome.reward != 0)
 
     def move(self, state: Array, choice: Array, key: Key) -> tuple[Array, Any, Any]:
+        """Counts one step, and on the last compares the choice with the cue."""
         last = state // 2 == self.delay - 1
         return state + 2, last & (choice == state % 2), last
 
@@ -154,6 +169,7 @@ PROBES = {x.name: x for x in (Counter, Forever, Detour, Masked, Lottery, Endless
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> Probe:
+    """Makes the probe of this name. `kwargs` go to its constructor."""
     probe = PROBES[find_task("probe", name, PROBES)]
     refuse_unknown(kwargs, parameter_names(probe))
     return probe(**kwargs)

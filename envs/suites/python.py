@@ -19,6 +19,7 @@ SUITE = "python"
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> Environment | HostTask:
+    """Finds the user's environment by MODULE:NAME, and wraps it with its suite's adapter."""
     if ":" not in name:
         raise UsageError(f"env=python/{name} is not of the form env=python/MODULE:NAME.")
     found, arguments = user_code.find(name), dict(kwargs)
