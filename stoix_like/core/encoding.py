@@ -94,6 +94,11 @@ def decode_action(space: Actions, action: Any, xp: Any = jnp) -> Any:
     return xp.clip(scaled, space.low, space.high)
 
 
+def action_dtype(space: Actions) -> Any:
+    """The NumPy dtype in which a task is given its actions."""
+    return space.low.dtype if isinstance(space, Box) else np.int64
+
+
 def pick(raw: Tree, path: tuple) -> Any:
     """The part of a nested observation that the keys in `path` lead to."""
     return functools.reduce(operator.getitem, path, raw)

@@ -57,8 +57,8 @@ def find_task(suite: str, typed: str, task_ids: Iterable[str]) -> str:
     matches = [task for task in task_ids if names_task(typed, task)]
     if matches:
         return min(matches, key=lambda task: (task != typed, _folded(task) != _folded(typed)))
-    format_value = (task if "-" in typed else task.split("-")[0].lower() for task in task_ids)
-    raise unknown(f"{suite} environment", typed, format_value)
+    spellings = (task if "-" in typed else task.split("-")[0].lower() for task in task_ids)
+    raise unknown(f"{suite} environment", typed, spellings)
 
 
 def _folded(name: str) -> str:

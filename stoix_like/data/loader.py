@@ -54,7 +54,7 @@ class Loader:
 
     def __str__(self) -> str:
         dataset, batch_size = self.dataset, self.sequence_spec.batch_size
-        use = "offline" if self.config.offline else f"{batch_size:,} windows in each batch"
+        use = "offline" if self.config.offline else f"{batch_size:,} sequences in each batch"
         return f"{dataset.name}: {dataset.episodes:,} episodes, {dataset.steps:,} steps; {use}"
 
     @property

@@ -40,9 +40,9 @@ def _forward(images: Array, kernel: Array, strides: tuple[int, int]) -> tuple[Ar
 def _backward(strides: tuple[int, int], inputs: Any, grad: Array) -> tuple[Array, Array]:
     images, kernel = inputs
     sides, sizes = images.shape[1:3], kernel.shape[:2]
-    is_leader = [lead for lead, _ in jax.lax.padtype_to_pads(sides, sizes, strides, "SAME")]
+    leads = [lead for lead, _ in jax.lax.padtype_to_pads(sides, sizes, strides, "SAME")]
     spans = [(count - 1) * step + 1 for count, step in zip(grad.shape[1:3], strides, strict=True)]
-    axes = list(zip(sides, sizes, is_leader, spans, strict=True))
+    axes = list(zip(sides, sizes, leads, spans, strict=True))
 
     pads = [(size - 1 - lead, side + lead - span) for side, size, lead, span in axes]
     of_images = _in_order(grad, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), pads, strides)

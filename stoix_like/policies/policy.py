@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stoix_like.core import spaces
-from stoix_like.core.encoding import decode_action, encode_observation, pick
+from stoix_like.core.encoding import action_dtype, decode_action, encode_observation, pick
 from stoix_like.core.errors import UsageError
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Key, Observation, Tree
@@ -64,8 +64,7 @@ class Policy:
         action = decode_action(spec.actions, xp.asarray(action), xp)
         if xp is jnp:
             return action
-        dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
-        return np.asarray(action, dtype)[()]
+        return np.asarray(action, action_dtype(spec.actions))[()]
 
     def reset(self, ended: Any = None) -> None:
         """Clears the memory for new episodes. It does nothing in a policy without memory.

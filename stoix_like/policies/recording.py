@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from stoix_like.config import catalogue
-from stoix_like.core import spaces
-from stoix_like.core.encoding import decode_observation
+from stoix_like.core.encoding import action_dtype, decode_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.recordings import Episode
@@ -91,7 +90,7 @@ def _columns(rows: list[list]) -> list[np.ndarray]:
 def _episode(spec: EnvSpec, obs: Observation, *steps: np.ndarray) -> Episode:
     actions, rewards, terminations, truncations = steps
     truncations[-1] = not terminations[-1]  # The cap on steps truncates an episode too.
-    dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
+    dtype = action_dtype(spec.actions)
     masks: Any = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
     observations = decode_observation(spec, obs)
     return Episode(observations, actions.astype(dtype), rewards, terminations, truncations, masks)

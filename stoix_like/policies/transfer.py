@@ -12,7 +12,7 @@ from stoix_like.rl.params import Params
 from stoix_like.storage import trees
 
 
-def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
+def check_source(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
     """Refuses a run that the source's policy does not fit, or returns a notice of what is taken.
 
     `shapes` are those of the parameters of one of the new run's members.
@@ -39,7 +39,7 @@ def check(source: SavedPolicy, config: RunConfig, shapes: Tree) -> str:
     return f"The {taken} of {config.init_from}{step} will be the start."
 
 
-def adopted(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Params) -> Params:
+def initial_params(source: SavedPolicy, config: RunConfig, fresh: Params, shapes: Params) -> Params:
     """The `fresh` parameters with the source's policy and statistics, and its critic if it fits.
 
     The dual variables, the optimisers and the replay start afresh. `shapes` are those of a single

@@ -20,7 +20,7 @@ from stoix_like.core.system import System
 from stoix_like.core.types import Agent, Key, LearnerState, Rollout, Tree
 from stoix_like.platform import placement
 from stoix_like.platform.placement import REPLICATED
-from stoix_like.runtime.metrics import IterationMetrics, joined, of_learning, of_rollout
+from stoix_like.runtime.metrics import IterationMetrics, joined, of_learning, rollout_metrics
 from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
 from stoix_like.runtime.prefetcher import Prefetcher
 
@@ -162,7 +162,7 @@ class Runtime(ABC):
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
         warm = iteration >= hyperparams.warmup
         agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
-        return agent, joined(of_rollout(rollout), learnt)
+        return agent, joined(rollout_metrics(rollout), learnt)
 
 
 _BY_MEMBER = Hyperparams._make((0, None, None))  # Axes for `vmap`: only the floats vary.

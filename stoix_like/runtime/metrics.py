@@ -23,7 +23,7 @@ class IterationMetrics:
     values: Array  # [..., names]
 
 
-def of_rollout(rollout: Rollout) -> IterationMetrics:
+def rollout_metrics(rollout: Rollout) -> IterationMetrics:
     """The `ROLLOUT_METRICS`, as means over a rollout's steps [T, B].
 
     The metrics of episodes count as 0 on steps that end no episode. The metric `observation` only

@@ -49,7 +49,7 @@ class PopulationAxis:
         found = flags.any()
         return jax.lax.pmax(found.astype(jnp.int32), _MEMBERS) > 0 if self.shape else found
 
-    def one(self, shapes: Tree) -> Tree:
+    def member_shapes(self, shapes: Tree) -> Tree:
         """The shapes of a single member's part."""
         rank = len(self.shape)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[rank:], x.dtype), shapes)

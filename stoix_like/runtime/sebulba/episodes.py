@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from stoix_like.core import spaces
-from stoix_like.core.encoding import decode_action, encode_observation
+from stoix_like.core.encoding import action_dtype, decode_action, encode_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.types import Observation, Tree
 
@@ -47,7 +47,7 @@ class HostEpisodes:
     def __init__(self, call: Call, spec: EnvSpec, blank: Observation) -> None:
         self._call, self._spec, self._blank_memory = call, spec, blank.memory
         self._paths = [path for path, _ in spaces.parts(spec.observations)]
-        self._dtype = spec.actions.low.dtype if isinstance(spec.actions, spaces.Box) else np.int64
+        self._dtype = action_dtype(spec.actions)
         self.obs, self.score = blank, np.zeros(len(blank.step_count), np.float32)
 
     def begin(self, numbers: np.ndarray, seeds: Sequence[int]) -> None:
