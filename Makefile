@@ -30,8 +30,9 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.run
 	$(BIN)/python -m benchmarks.versus_rejax
 
-reference: $(VENV)/.run  ## Rewrite docs/reference.md from the settings' dataclasses.
+reference: $(VENV)/.run  ## Rewrite docs/reference.md and docs/api.md from the code.
 	$(BIN)/python -m docs.make_reference
+	$(BIN)/python -m docs.make_api
 
 pins:  ## Rewrite requirements/ from pyproject.toml. Needs uv.
 	$(COMPILE) --extra dev -o requirements/dev.txt

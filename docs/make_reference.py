@@ -13,10 +13,10 @@ from stoix_like.sweep.settings import Rule
 
 PAGE = Path(__file__).with_name("reference.md")
 _OPENING = """\
-# Reference
+# Reference of settings
 
-Every key, with its default before [presets](settings.md#presets) apply. `make reference` writes
-this page from the code.
+This page lists every key of every command, with its default before [presets](settings.md#presets)
+apply. `make reference` writes it from the code. Python has [its own reference](api.md).
 """
 # By the first part of a key: a heading, and where to read more.
 _GROUPS = {
@@ -25,7 +25,7 @@ _GROUPS = {
     "network": ("The network", "See [the named networks](settings.md#the-network)."),
     "eval": ("Evaluation", "A run always ends with an evaluation."),
     "checkpoint": ("Checkpoints", "A run always ends with [a checkpoint](runs.md#checkpoints)."),
-    "log": ("Logs", "The two sinks are the extras `tensorboard` and `wandb`."),
+    "log": ("Logs", "The two loggers need the extras `tensorboard` and `wandb`."),
     "dataset": ("The dataset", "For MPO on [recorded episodes](datasets.md)."),
     "actors": ("Actors", "For [tasks that are not written in JAX](gymnasium.md)."),
     "cluster": ("The cluster", "For [several hosts](hosts.md). These are not saved with a run."),
@@ -60,7 +60,9 @@ def _systems(runs: Mapping[str, Any]) -> str:
         for (key, values, meaning), own in defaults.items()
     )
     head = ("Key", *(f"[{name}]({name}.md)" for name in runs), *_HEAD[2:])
-    return _section("The system", "A system has the keys for which it has a default.", head, rows)
+    return _section(
+        "The system", "An empty cell means that the system has no such key.", head, rows
+    )
 
 
 def _rows(config: Any) -> Iterator[tuple[str, str, str, str]]:
