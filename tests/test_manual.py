@@ -1,14 +1,16 @@
 """The manual and the public surface are what the code offers."""
 
+import inspect
 import re
 import shlex
 from importlib import resources
 from pathlib import Path
 
+import jax
 import pytest
 
 import stoix_like
-from docs import make_reference
+from docs import make_api, make_reference
 from stoix_like.config import catalogue
 from tests import surface
 from tests.support import ROOT, command, info, tool_command
@@ -31,8 +33,29 @@ def test_the_public_names_are_documented_and_typed():
     assert (resources.files("stoix_like") / "py.typed").is_file()
 
 
-def test_the_reference_is_current():
-    assert make_reference.PAGE.read_text() == make_reference.page(), "Run: make reference"
+@pytest.mark.parametrize("maker", [make_reference, make_api], ids=lambda maker: maker.PAGE.name)
+def test_the_reference_is_current(maker):
+    assert maker.PAGE.read_text() == maker.page(), "Run: make reference"
+
+
+def test_the_python_reference_has_every_public_name_with_its_docstring():
+    page = make_api.PAGE.read_text()
+    entries = dict(re.findall(r"^#+ `([\w.]+)`\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL))
+    members = [f"{name}.{x}" for name, own in surface.MEMBERS.items() for x in own.split()]
+    for name in [*stoix_like.__all__, *members]:
+        owner, _, member = name.partition(".")
+        thing = getattr(stoix_like, owner, None) or getattr(surface, owner)
+        if name != "__version__":
+            docstring = inspect.cleandoc((getattr(thing, member) if member else thing).__doc__)
+            assert docstring.splitlines()[0] in entries[name].replace("\\", ""), name
+    assert "__version__" in entries
+    promised, blocks = page.split("## Building blocks")
+    for name in ("e_step", "n_step", "OffPolicy.prepare_batch", "smc_policy"):
+        assert (f"# `{name}`" in promised, f"# `{name}`" in blocks) == (False, True)
+
+
+def test_the_readme_lists_every_page():
+    assert [x.name for x in ROOT.glob("docs/*.md") if f"](docs/{x.name})" not in README] == []
 
 
 @pytest.mark.parametrize("name", catalogue.SYSTEMS)
@@ -60,8 +83,11 @@ def readme_commands():
 
 
 @pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_readmes_commands_run_at_a_small_size(everything, capsys):
+def test_the_readmes_commands_run_at_a_small_size(everything, capsys, monkeypatch):
     """Unless `everything` runs, Brax and the sweep, which take minutes to compile, are planned."""
+    if not everything:  # One device is quicker to compile for, and is what most readers have.
+        devices = jax.devices()[:1]
+        monkeypatch.setattr(jax, "devices", lambda *_: devices)
     small, ran = ["total_steps=1", "eval.episodes=2", "eval.max_steps=10"], []
     for words in readme_commands():
         match words:
@@ -80,7 +106,8 @@ def test_the_readmes_commands_run_at_a_small_size(everything, capsys):
                 status = 0 if words == ["source", ".venv/bin/activate"] else 2
         assert status == 0, (words, capsys.readouterr().err)
         ran.append(words[0])
-    assert (ran.count("python"), ran.count("stoix-like")) >= (4, 3)
+    assert ran.count("python") >= 4
+    assert ran.count("stoix-like") >= 3
     assert info("runs/mine")["status"] == "finished"
     assert Path("mine.gif").exists()
     assert Path("runs/classic/report/report.html").exists() == everything
