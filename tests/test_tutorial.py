@@ -13,7 +13,6 @@ import pytest
 import yaml
 
 from stoix_like.config import catalogue, layers
-from stoix_like.core import user_code
 from tests.support import AS_A_USER, KEY, ROOT, command, finish, launch, simulator, tool_command
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
@@ -21,7 +20,7 @@ TINY = [
     "num_envs=4",
     "actors.workers=0",
     "network.torso=[8]",
-    "network.critic_head=[]",
+    "network.critic_head=[8]",
     "system.updates=2",
     "system.batch_size=8",
     "system.buffer_size=200",
@@ -56,7 +55,6 @@ def labels(output):
 
 def test_the_tutorial_runs_at_a_tiny_size(capsys, monkeypatch, request):
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(user_code, "_registered", {})
     request.addfinalizer(lambda: sys.modules.pop("parking", None))
 
     def run(words):
