@@ -1,1 +1,1 @@
-"""What is kept on a disk or in a bucket, and how it survives a crash."""
+"""Reads and writes a run's files, on a disk or in a bucket, so that they survive a crash."""

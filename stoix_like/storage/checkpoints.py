@@ -1,7 +1,8 @@
-"""Saves, restores and thins out `checkpoints/<step>/`, each a standard Orbax checkpoint.
+"""Saves, restores and prunes `checkpoints/<step>/`, each a standard Orbax checkpoint.
 
-One atomic save holds two items: `state`, the tree {"learner_state": ...}, and `progress`, JSON.
-On a disk a save gets its name only once it is whole. In a bucket it gets its marker only then.
+One atomic save holds two items: `state`, the tree {"learner_state": ...}, and `progress`, JSON. On
+a disk a save is renamed into place once it is complete. In a bucket a marker file is written at
+that point instead.
 """
 
 import contextlib
@@ -24,27 +25,29 @@ _UNFINISHED, _DISCARDED = ocp.path.step.TMP_DIR_SUFFIX, ".discarded"
 
 
 def steps_in(folder: Path) -> list[int]:
-    """The numbers that name things in `folder`, in rising order."""
+    """The entries of `folder` whose names are whole numbers, in rising order."""
     names = (path.name for path in files.children(folder))
     return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Those of the saves that were completed."""
+    """The steps of the checkpoints in `folder` that were saved completely, in rising order."""
     remote = files.is_remote(folder)
     return [x for x in steps_in(folder) if not remote or (folder / str(x) / MARKER).exists()]
 
 
 def best_first(steps: list[int], returns: Mapping[int, float]) -> list[int]:
-    """Those of `steps` that were evaluated. Of two equally good ones the later comes first."""
+    """The evaluated ones among `steps`, by falling return. In a tie the later comes first."""
     return sorted(set(steps) & set(returns), key=lambda step: (returns[step], step), reverse=True)
 
 
 def best_step(steps: list[int], lines: list[metrics.Line]) -> int | None:
+    """The one of `steps` with the best evaluation return in these metric lines, if any has one."""
     return next(iter(best_first(steps, metrics.evaluation_returns(lines))), None)
 
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's `progress` item, which has its step and its arrays' checksums."""
     try:
         progress = files.read_document(checkpoint / "progress/metadata")
     except UsageError as error:
@@ -57,7 +60,7 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
 
 
 def restore(checkpoint: Path, template: Tree) -> Tree:
-    """Collective. Reads those parts of the learner state that `template` has, and checks them."""
+    """Reads the parts of the learner state that `template` has, and checks them. Collective."""
     expected = read_progress(checkpoint)["checksums"]
     wanted = {"learner_state": trees.to_plain(template)}
     plain = hosts.raise_together(lambda: trees.read(checkpoint / "state", wanted), Unreadable)
@@ -66,7 +69,11 @@ def restore(checkpoint: Path, template: Tree) -> Tree:
 
 
 def newest_whole(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
-    """`read` of the newest checkpoint that it can read, and what is wrong with each newer one."""
+    """Calls `read` on the newest checkpoint, and on older ones while it raises `Unreadable`.
+
+    Returns:
+        What `read` returned, and by step what is wrong with each newer checkpoint.
+    """
     faults: dict[int, str] = {}
     for step in reversed(saved_steps(folder)):
         try:
@@ -87,21 +94,24 @@ def set_aside(checkpoint: Path) -> str:
 
 
 class CheckpointWriter:
-    """Saves in the background. Nothing is deleted until a newer save is whole."""
+    """Saves checkpoints in the background, and keeps only the newest and the best.
+
+    Nothing is deleted until a newer save is complete. In the methods, `returns` maps each evaluated
+    step to its return.
+    """
 
     def __init__(self, folder: Path, keep_last: int, keep_best: int) -> None:
         self._folder = files.absolute(folder)
-        self._keep_last = keep_last
-        self._keep_best = keep_best
+        self._keep_last, self._keep_best = keep_last, keep_best
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._failure = f"a checkpoint could not be saved in {folder}"
         with files.failing_as(self._failure):
-            self.steps = saved_steps(folder)  # With the save that is under way.
+            self.steps = saved_steps(folder)  # This includes a save that is under way.
             self._unsettled = list(self.steps)
             self._remove_leftovers(unmarked=set(steps_in(folder)) - set(self.steps))
 
     def save(self, step: int, state: Tree, progress: Mapping, returns: Mapping[int, float]) -> None:
-        """Collective. Returns as soon as `state` may be used up."""
+        """Starts a save, and returns as soon as `state` may be donated. Collective."""
         self.settle(returns)
         plain = trees.to_plain(state)
         facts = {"format_version": files.FORMAT_VERSION, "step": step, **progress}
@@ -114,11 +124,12 @@ class CheckpointWriter:
         self._unsettled.append(step)
 
     def would_keep(self, value: float, returns: Mapping[int, float]) -> bool:
-        """Whether an evaluation return beats one of the best checkpoints."""
+        """Whether a checkpoint with this evaluation return would be kept as one of the best."""
         rivals = best_first(self.steps, returns)
         return sum(returns[step] >= value for step in rivals) < self._keep_best
 
     def raise_if_failed(self) -> None:
+        """Raises the error of a background save that has failed, without waiting for one."""
         self._attempt(self._writer.check_for_errors)
 
     def settle(self, returns: Mapping[int, float]) -> None:
@@ -135,18 +146,19 @@ class CheckpointWriter:
                 self._delete(self._folder / str(step))
 
     def _attempt(self, action: Callable[[], object]) -> None:
+        """Calls Orbax. If that fails, forgets the save under way and removes its files."""
         try:
             with files.failing_as(self._failure):
                 action()
         except RunError:  # The save that failed must not count as one to keep.
             self.steps, self._unsettled = self.steps[: len(self.steps) - len(self._unsettled)], []
-            with contextlib.suppress(Exception):  # On a full disk, makes room to say so.
+            with contextlib.suppress(Exception):  # On a full disk, frees space to log the error.
                 self._remove_leftovers(unmarked=())
             raise
 
     @hosts.leader_only
     def _delete(self, checkpoint: Path) -> None:
-        """First makes it invalid in one move, or a crash could leave half of it looking whole."""
+        """Invalidates it atomically first, so that a crash cannot leave half that looks whole."""
         if files.is_remote(checkpoint):
             (checkpoint / MARKER).unlink()
         elif checkpoint.exists():
@@ -155,6 +167,7 @@ class CheckpointWriter:
 
     @hosts.leader_only
     def _remove_leftovers(self, unmarked: Iterable[int]) -> None:
+        """Removes what a crash left of saves and deletions. `unmarked` steps lack a marker."""
         names = set(map(str, unmarked))
         for path in files.children(self._folder):
             if path.name in names or _UNFINISHED in path.name or path.suffix == _DISCARDED:

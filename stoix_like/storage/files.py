@@ -18,11 +18,12 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def path_of(text: str | os.PathLike) -> Path:
+    """The path for a local name, with `~` expanded, or for `gs://BUCKET/FOLDER`."""
     text = os.fspath(text)
     if text.startswith("gs://"):
         import fsspec
 
-        # Other processes, and TensorStore in this one, write behind the back of such a cache.
+        # Cached listings would miss what other processes, and TensorStore in this one, write.
         fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     elif "://" in text:
         raise UsageError(f"{text} is neither a local path nor of the form gs://BUCKET/FOLDER.")
@@ -30,27 +31,32 @@ def path_of(text: str | os.PathLike) -> Path:
 
 
 def is_remote(path: Path) -> bool:
+    """Whether the path is in a bucket."""
     return "://" in str(path)
 
 
 def absolute(path: Path) -> Path:
+    """The absolute form of a local path. A path in a bucket is returned as it is."""
     return path if is_remote(path) else path.resolve()
 
 
 def children(folder: Path) -> list[Path]:
-    """Sorted, and none if there is no such folder."""
+    """A folder's entries in sorted order, or an empty list if there is no such folder."""
     return sorted(x for x in folder.iterdir() if x != folder) if folder.is_dir() else []
 
 
 def made(folder: Path) -> Path:
-    """A bucket needs no folders, and asking it for one could make a new bucket."""
+    """Creates a local folder and returns it.
+
+    A bucket is left alone: it needs no folders, and asking for one could create a new bucket.
+    """
     if not is_remote(folder):
         os.makedirs(folder, exist_ok=True)
     return folder
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """A reader, or a crash, finds the old file or the new one and never a part."""
+    """Writes a file atomically, so that even after a crash it is the old one or the new one."""
     content = content.encode() if isinstance(content, str) else content
     with failing_as(f"{path} could not be written"):
         if is_remote(path):  # An object appears whole or not at all.
@@ -68,14 +74,18 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Writes indented JSON atomically. NaN and infinity are refused."""
     write_whole(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """JSON, or YAML if it is so named. Neither can name code to run."""
+    """Reads a mapping from JSON, or from YAML if the name ends in `.yaml`.
+
+    The file need not be trusted: it cannot name code to run, and its size and depth are limited.
+    """
     load: Callable[[bytes], Any] = _load_yaml if path.suffix == ".yaml" else json.loads
     try:
-        with path.open("rb") as file:  # As bytes, so that the parser sees to BOMs and UTF-16.
+        with path.open("rb") as file:  # As bytes, so that the parser handles BOMs and UTF-16.
             written: Any = file.read(MAX_DOCUMENT_BYTES + 1)
         if written.startswith(_LFS_POINTER):
             raise _pointer_error(path)
@@ -92,6 +102,7 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def require_version(document: dict[str, Any], where: Path, key: str = "format_version") -> None:
+    """Refuses a document, read from `where`, whose format version this release cannot read."""
     version = document.get(key)
     if type(version) is int and version > FORMAT_VERSION:
         raise UsageError(
@@ -103,6 +114,7 @@ def require_version(document: dict[str, Any], where: Path, key: str = "format_ve
 
 
 def refuse_lfs_pointers(folder: Path, depth: int = 4) -> None:
+    """Raises a helpful error if a file in the folder is a Git LFS pointer instead of its data."""
     for path in children(folder) if depth else ():
         if path.is_dir():
             refuse_lfs_pointers(path, depth - 1)
@@ -112,6 +124,7 @@ def refuse_lfs_pointers(folder: Path, depth: int = 4) -> None:
 
 @contextlib.contextmanager
 def failing_as(problem: str, kind: type[Exception] = RunError) -> Iterator[None]:
+    """Re-raises a library's exception as `kind`, with the message "PROBLEM: its first line"."""
     try:
         yield
     except (UsageError, RunError):

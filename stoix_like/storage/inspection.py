@@ -1,4 +1,4 @@
-"""What an Orbax checkpoint holds, from its metadata alone."""
+"""Describes what an Orbax checkpoint holds, from its metadata alone."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from stoix_like.storage.trees import METADATA
 
 
 def find_trees(path: Path) -> list[Path]:
-    """The folders that hold a tree each: `path`, its items, or those of its newest step."""
+    """The folders that each hold one tree: `path` itself, its items, or its newest step's items."""
     if (path / METADATA).exists() or (path.name.endswith(METADATA) and not path.is_dir()):
         return [path]
     inner = [child for child in files.children(path) if child.is_dir()]
@@ -22,7 +22,10 @@ def find_trees(path: Path) -> list[Path]:
 
 
 def inspect(path: Path) -> dict[str, Any]:
-    """`path` is a tree, a checkpoint of several, a folder of steps, or one `_METADATA` file."""
+    """Lists the path, shape, dtype and size of every leaf, without reading the arrays.
+
+    `path` may be a tree, a checkpoint of several trees, a folder of steps, or one `_METADATA` file.
+    """
     if not (found := find_trees(path)):
         raise UsageError(f"{path} holds no Orbax checkpoint: there is no {METADATA} file in it.")
     leaves, notes = [], []
@@ -51,6 +54,6 @@ def _described(header: Any) -> dict[str, Any]:
 
 
 def _step_of(folder: Path) -> int | None:
-    """From names such as `100` and `checkpoint_100`."""
+    """The step in a folder's name, such as `100` or `checkpoint_100`."""
     number = folder.name.rpartition("_")[2]
     return int(number) if number.isdecimal() else None

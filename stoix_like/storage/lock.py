@@ -20,7 +20,11 @@ LEASE_RENEWALS = 6  # A lease that misses this many has expired.
 
 @contextlib.contextmanager
 def held(folder: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if the lock has since been lost."""
+    """Locks a folder, or raises `UsageError` if another process has it.
+
+    It uses the kernel's lock where there is one, and otherwise a lease. It yields a function that
+    raises if the lock has since been lost.
+    """
     if not is_remote(folder):
         with open(folder / ".lock", "a") as file:
             if _flock(file.fileno(), folder):
@@ -34,7 +38,7 @@ def held(folder: Path) -> Iterator[Callable[[], None]]:
 
 
 def _flock(descriptor: int, folder: Path) -> bool:
-    """The kernel's lock, which ends with its process. False on a file system that has none."""
+    """Takes the kernel's lock, which ends with its process. False if the file system has none."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -45,7 +49,10 @@ def _flock(descriptor: int, folder: Path) -> bool:
 
 
 class _Lease:
-    """A file that its holder keeps rewriting. No two machines' clocks are ever compared."""
+    """A lock file that its holder keeps rewriting, and that expires when it stops changing.
+
+    A newcomer watches the file for changes, so no two machines' clocks are ever compared.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file, self._released = folder / ".lease", threading.Event()
@@ -58,7 +65,7 @@ class _Lease:
             if now != seen:
                 raise _refusal(folder)
         self._write()
-        time.sleep(RENEW_SECONDS / 5)  # Of two that arrive together, the later write stands.
+        time.sleep(RENEW_SECONDS / 5)  # If two start together, the later write wins.
         if not self._read().startswith(self._owner):
             raise _refusal(folder)
         self._renewer = threading.Thread(target=self._renew, daemon=True)
@@ -93,16 +100,17 @@ class _Lease:
 
 
 def _machine() -> str:
-    """What must be the same for a process number to mean the same."""
+    """Identifies this host and PID namespace, within which a process id has one meaning."""
     namespace = "/proc/self/ns/pid"
     return socket.gethostname() + (os.readlink(namespace) if os.path.exists(namespace) else "")
 
 
 def _known_dead(lease: str) -> bool:
+    """Whether the lease's holder was a process on this machine that no longer exists."""
     machine, process, *_ = [*lease.split(), "", ""]
     try:
         if machine == _machine():
-            os.kill(int(process), 0)  # Sends nothing.
+            os.kill(int(process), 0)  # Signal 0 only tests that the process exists.
     except ProcessLookupError:
         return True
     except (OSError, ValueError):

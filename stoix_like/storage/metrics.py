@@ -1,4 +1,4 @@
-"""metrics.jsonl: strict JSON, an object a line."""
+"""Reads and writes metrics.jsonl, which has one object of strict JSON on each line."""
 
 import json
 import os
@@ -18,7 +18,7 @@ UPLOAD_SECONDS = 10
 
 
 def read_lines(path: Path) -> list[Line]:
-    """A last line that a crash cut short is left out."""
+    """The lines of a metrics file, if it exists. A last line that a crash cut short is left out."""
     written = path.read_bytes() if path.exists() else b""
     texts = written.decode("utf-8-sig", "replace").rstrip().splitlines()
     lines = []
@@ -36,11 +36,12 @@ def read_lines(path: Path) -> list[Line]:
 
 
 def evaluation_returns(lines: list[Line]) -> dict[int, float]:
-    """By step, the mean over the members that were evaluated there."""
+    """The evaluation return at each step, averaged over the members that were evaluated there."""
     return {step: statistics.fmean(each) for step, each in returns_of_members(lines).items()}
 
 
 def returns_of_members(lines: list[Line]) -> dict[int, list[float]]:
+    """The evaluation returns at each step, one for each member that was evaluated there."""
     by_step: dict[int, list[float]] = {}
     for line in lines:
         if "eval/return" in line:
@@ -49,6 +50,7 @@ def returns_of_members(lines: list[Line]) -> dict[int, list[float]]:
 
 
 def by_member(lines: list[Line]) -> dict[int, list[Line]]:
+    """Groups the lines by member. Those of a run without a population belong to member 0."""
     members: dict[int, list[Line]] = {}
     for line in lines:
         members.setdefault(line.get("member", 0), []).append(line)
@@ -56,7 +58,7 @@ def by_member(lines: list[Line]) -> dict[int, list[Line]]:
 
 
 class MetricsWriter:
-    """Nothing can be appended to an object in a bucket, so there the whole file is sent again."""
+    """Appends to a metrics file. In a bucket, which cannot append, it uploads the whole file."""
 
     def __init__(self, path: Path, lines: list[Line]) -> None:
         """Starts the file anew, with `lines`."""
@@ -67,6 +69,7 @@ class MetricsWriter:
 
     @hosts.leader_only
     def append(self, lines: list[Line]) -> None:
+        """Adds lines: at once on a disk, and at most every `UPLOAD_SECONDS` in a bucket."""
         text = "".join(map(_encoded, lines))
         if self._remote:
             self._texts.append(text)
@@ -78,7 +81,7 @@ class MetricsWriter:
 
     @hosts.leader_only
     def flush(self) -> None:
-        """Before a checkpoint, which a resume takes as proof that its lines are all there."""
+        """Makes all lines durable. Call it before a checkpoint, since a resume relies on them."""
         if not self._remote:
             with files.failing_as(f"{self._path} could not be written"), open(self._path) as file:
                 os.fsync(file.fileno())

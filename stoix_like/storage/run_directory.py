@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and its two description files. It holds no absolute path."""
+"""A run's folder: the names of its files, its lock, and its config.yaml and run.json."""
 
 import contextlib
 import itertools
@@ -22,15 +22,21 @@ DEFAULT_PARENT = Path("runs")
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The folder of one run. Nothing in it holds an absolute path, so it can be moved."""
+
     path: Path
 
     @classmethod
     def at(cls, text: str | os.PathLike) -> Self:
+        """The run directory at a local or `gs://` path, which need not exist yet."""
         return cls(files.path_of(text))
 
     @classmethod
     def fresh(cls, label: str) -> Self:
-        """A new folder under `runs/`. Making it is the test of whether its name is free."""
+        """Creates a new folder under `runs/`, named by `label` and the time.
+
+        Creating it is the test of whether a name is free, so simultaneous runs cannot collide.
+        """
         stem = re.sub(r"[^a-z0-9_]+", "-", label.lower())[:80] + time.strftime("-%Y%m%d-%H%M%S")
         with _blaming_run_dir(DEFAULT_PARENT):
             DEFAULT_PARENT.mkdir(exist_ok=True)
@@ -43,32 +49,36 @@ class RunDirectory:
 
     @property
     def metrics(self) -> Path:
+        """The file of metric lines."""
         return self.path / "metrics.jsonl"
 
     @property
     def checkpoints(self) -> Path:
+        """The folder that has a checkpoint for each saved step."""
         return self.path / "checkpoints"
 
     @property
     def curve(self) -> Path:
+        """The picture of the learning curve."""
         return self.path / "learning_curve.png"
 
     @property
     def evaluation(self) -> Path:
-        """A sweep's final evaluation."""
+        """The scores of a sweep's final evaluation."""
         return self.path / "evaluation.json"
 
     @property
     def failure_report(self) -> Path:
+        """The findings of a sweep's diagnosis."""
         return self.path / "failure_report.json"
 
     def member(self, index: int) -> Self:
-        """Where the members of a run train one after another, each is a run of its own."""
+        """A member's own run directory, which exists only if members train one after another."""
         return type(self)(self.path / "members" / str(index))
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[Callable[[], None]]:
-        """Collective. Makes the folder and keeps other runs out, as `lock.held` does."""
+        """Creates the folder and locks it, yielding the check of `lock.held`. Collective."""
 
         def claim() -> Callable[[], None]:
             with _blaming_run_dir(self.path):
@@ -90,6 +100,7 @@ class RunDirectory:
         return None
 
     def read_info(self) -> dict[str, Any] | None:
+        """The content of run.json, such as the status and step, or None if there is none."""
         with files.failing_as(f"{self.path} cannot be reached", UsageError):
             if not (file := self.path / "run.json").exists():
                 return None
@@ -98,11 +109,13 @@ class RunDirectory:
 
     @hosts.leader_only
     def write_config(self, values: Mapping[str, Any]) -> None:
+        """Writes the resolved settings to config.yaml."""
         unshared = json.loads(json.dumps(values))  # YAML would write a shared list as an alias.
         files.write_whole(self.path / "config.yaml", yaml.safe_dump(unshared, sort_keys=False))
 
     @hosts.leader_only
     def write_info(self, info: Mapping[str, Any]) -> None:
+        """Writes run.json, adding the format version."""
         files.write_json(self.path / "run.json", {"format_version": files.FORMAT_VERSION, **info})
 
 

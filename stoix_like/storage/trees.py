@@ -1,4 +1,8 @@
-"""One tree of arrays in Orbax's format, whoever wrote it. Only what is asked for is read."""
+"""Reads, writes and checksums trees of arrays in Orbax's format, whoever wrote them.
+
+A read loads only the leaves that are asked for. A learner's state is saved as plain dicts and
+lists, which `to_plain` and `from_plain` convert, so reading it needs none of our classes.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +27,7 @@ _WITHOUT_DATA = ("None", "Dict", "List", "Tuple", "NamedTuple")  # Orbax's types
 
 
 class Unreadable(RunError):
-    """Files are missing or damaged."""
+    """A checkpoint's files are missing or damaged."""
 
 
 def entries(folder: Path) -> dict[tuple[str, ...], bool]:
@@ -40,21 +44,21 @@ def entries(folder: Path) -> dict[tuple[str, ...], bool]:
 
 
 def shapes(folder: Path) -> dict[str, Any]:
-    """By path, objects with `shape` and `dtype`, from the arrays' headers."""
+    """Each array's header, which has `shape` and `dtype`, by its path."""
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:
         return by_path(reader.metadata(files.absolute(folder)).item_metadata.tree)
 
 
 def read(folder: Path, template: Tree) -> Tree:
-    """The leaves that `template` has: on the devices that it names, or else in NumPy."""
+    """Reads the leaves that `template` has, with their shardings or else as NumPy arrays."""
 
-    def how(leaf: Any) -> ocp.RestoreArgs:
+    def restore_args(leaf: Any) -> ocp.RestoreArgs:
         if sharding := getattr(leaf, "sharding", None):
             return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
         return ocp.RestoreArgs(restore_type=np.ndarray)
 
     arguments = ocp.args.PyTreeRestore(
-        template, restore_args=jax.tree.map(how, template), partial_restore=True
+        template, restore_args=jax.tree.map(restore_args, template), partial_restore=True
     )
     # Unlike a checkpointer, the handler does not wait for other processes, which may have failed.
     with _reading(folder), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
@@ -69,7 +73,7 @@ def read(folder: Path, template: Tree) -> Tree:
 
 
 def read_branch(folder: Path, *keys: str) -> Tree:
-    """The dictionaries under `keys`, in NumPy. None if there is nothing there."""
+    """Reads the subtree under `keys` as dicts of NumPy arrays, or None if there is none."""
     paths = (path for path, has_data in entries(folder).items() if has_data)
     template = nest_keys({path: 0 for path in paths if path[: len(keys)] == keys})
     branch = template and read(folder, template)
@@ -79,6 +83,7 @@ def read_branch(folder: Path, *keys: str) -> Tree:
 
 
 def write(folder: Path, tree: Tree) -> None:
+    """Saves a tree in a new folder, and returns when it is complete."""
     with files.failing_as(f"{folder} could not be written"), ocp.PyTreeCheckpointer() as writer:
         writer.save(files.absolute(folder), tree)
         blank_marker(folder)
@@ -86,13 +91,16 @@ def write(folder: Path, tree: Tree) -> None:
 
 @hosts.leader_only
 def blank_marker(folder: Path) -> None:
-    """Orbax writes the absolute path into this file, but reads only its presence."""
+    """Empties Orbax's commit marker, which holds an absolute path but only needs to exist."""
     if (marker := folder / MARKER).exists() and marker.stat().length:
         marker.write_bytes(b"")
 
 
 def checksums(tree: Tree) -> dict[str, int]:
-    """Collective. Sums of each leaf's words, however sharded. Orbax misses a changed bit."""
+    """By path, the sum of each leaf's words modulo 2^32, however it is sharded. Collective.
+
+    Orbax itself does not notice a changed bit.
+    """
 
     def words(array: Any) -> int:
         host = np.ascontiguousarray(array)
@@ -108,27 +116,22 @@ def checksums(tree: Tree) -> dict[str, int]:
 
 
 def verify(folder: Path, tree: Tree, expected: dict[str, int]) -> None:
+    """Raises `Unreadable` unless the tree read from `folder` has these checksums. Collective."""
     for path, found in checksums(tree).items():
         if found != expected.get(path):
             raise Unreadable(f"{folder} cannot be read: {path} is not as it was saved")
 
 
-@contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        with patches.quiet_orbax(), files.failing_as(f"{folder} cannot be read", Unreadable):
-            yield
-    except Unreadable:
-        files.refuse_lfs_pointers(folder)
-        raise
-
-
 def to_plain(tree: Tree) -> Tree:
-    """`tree` may hold arrays, or their shapes and shardings."""
+    """Converts a tree of arrays, or of their shapes and shardings, to nested dicts and lists.
+
+    Random keys become their raw data, empty arrays are left out, and Optax's empty states become
+    None.
+    """
     root: dict[Any, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_stateless):
         if _is_stateless(leaf) or leaf.size:
-            *parents, last = _steps(path)
+            *parents, last = _path_keys(path)
             node = root
             for step in parents:
                 node = node.setdefault(step, {})
@@ -144,7 +147,7 @@ def from_plain(plain: Tree, template: Tree) -> Tree:
             empty = np.zeros(wanted.shape, wanted.dtype)
             return jax.device_put(empty, wanted.sharding) if wanted.sharding else empty
         node = plain
-        for step in _steps(path):
+        for step in _path_keys(path):
             node = node[step]
         return jax.random.wrap_key_data(node, dtype=wanted.dtype) if _is_key(wanted) else node
 
@@ -157,12 +160,23 @@ def by_path(tree: Tree) -> dict[str, Any]:
     return {keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
-def _steps(path: Tree) -> Iterator[int | str]:
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        with patches.quiet_orbax(), files.failing_as(f"{folder} cannot be read", Unreadable):
+            yield
+    except Unreadable:
+        files.refuse_lfs_pointers(folder)
+        raise
+
+
+def _path_keys(path: Tree) -> Iterator[int | str]:
     for step in path:
         yield step.idx if isinstance(step, SequenceKey) else keystr((step,), simple=True)
 
 
 def _with_lists(node: Tree) -> Tree:
+    """Turns the dicts whose keys are all indices into lists, with None in any gaps."""
     if not isinstance(node, dict):
         return node
     if node and all(isinstance(step, int) for step in node):

@@ -1,4 +1,4 @@
-"""YAML as people type it: any Unicode encoding, `3e-4` as a number, and no key twice."""
+"""Reads YAML that people write: in any Unicode encoding, with `3e-4` as a number, no key twice."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ from stoix_like.core.errors import UsageError
 from stoix_like.storage.files import MAX_NESTING
 
 MAX_BYTES = 2**20
-MAX_VALUES = 200_000  # With every alias written out.
+MAX_VALUES = 200_000  # Counted with every alias expanded.
 _TAG = "tag:yaml.org,2002:"
 _NUMBERS = {
     "int": r"[-+]?\d[\d_]*$",  # YAML 1.1 would read 010 as 8, and 1:30 as 90.
@@ -19,6 +19,8 @@ _NUMBERS = {
 
 
 class _Loader(yaml.SafeLoader):
+    """The safe loader, but with decimal numbers only and with dates left as text."""
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [x for x in resolvers if not x[0].endswith((*_NUMBERS, "timestamp"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -31,6 +33,7 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_"
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Reads a mapping, or raises a `UsageError` that says what is wrong and on which line."""
     try:
         with path.open("rb") as file:
             written: Any = file.read(MAX_BYTES + 1)
@@ -57,7 +60,7 @@ def _as_text(written: bytes) -> str:
         text = written.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = written.decode("cp1252", "replace")
-    text = re.sub(r"(?m)^```\w*", "", text)  # Copied from a page with its fence.
+    text = re.sub(r"(?m)^```\w*", "", text)  # A Markdown fence, copied with the text.
     return text.replace("\xa0", " ").expandtabs(2)  # YAML takes neither for a space.
 
 
@@ -72,6 +75,7 @@ def _only_document(loader: _Loader) -> Any:
 
 
 def _check(root: yaml.Node) -> None:
+    """Refuses duplicate keys, and a document that is too deep or too large once expanded."""
     pending, count = [(root, 0)], 0
     while pending:
         (node, depth), count = pending.pop(), count + 1
@@ -82,11 +86,11 @@ def _check(root: yaml.Node) -> None:
         if isinstance(node, yaml.SequenceNode):
             pending += [(child, depth + 1) for child in node.value]
         elif isinstance(node, yaml.MappingNode):
-            _refuse_twins([key for key, _ in node.value])
+            _refuse_duplicates([key for key, _ in node.value])
             pending += [(child, depth + 1) for _, child in node.value]
 
 
-def _refuse_twins(keys: list[yaml.Node]) -> None:
+def _refuse_duplicates(keys: list[yaml.Node]) -> None:
     lines: dict[str, int] = {}
     for key in keys:
         name, line = str(key.value), key.start_mark.line + 1
