@@ -1,1 +1,1 @@
-"""From runs and sweeps to scores, statistics, diagnoses, figures and a page."""
+"""Turns runs and sweeps into scores, statistics, diagnoses, figures and an HTML page."""

@@ -1,4 +1,4 @@
-"""Signs in a member's metrics that its training went wrong, each with a setting to try."""
+"""Finds signs of trouble in a member's training metrics, and suggests a setting to try for each."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,15 @@ import numpy as np
 from stoix_like.report.results import Result
 from stoix_like.storage import files
 
-COLLAPSE = 0.5  # The share of its gain that a member must lose.
-KL_FACTOR = 3.0  # How far from its budget a KL must be.
-DUAL_FLOOR = 1e-6  # A dual cannot fall below 2.5e-8.
-LEAST_GAIN = 0.1  # As a share of the first training return, unless the noise is larger.
+COLLAPSE = 0.5  # A member has collapsed if it loses more than this share of its gain.
+KL_FACTOR = 3.0  # A KL that misses its budget by more than this factor is reported.
+DUAL_FLOOR = 1e-6  # A dual variable below this counts as being at its floor, which is 2.5e-8.
+LEAST_GAIN = 0.1  # Learning must gain this share of the first return, and exceed the noise.
 
 
 class Finding(NamedTuple):
+    """One sign of trouble. `advice` has the overrides to try next, by dotted key."""
+
     kind: str
     step: int
     message: str
@@ -23,6 +25,7 @@ class Finding(NamedTuple):
 
 
 def failure_report(results: Sequence[Result]) -> dict[str, Any]:
+    """The content of failure_report.json, for the members of one run."""
     findings = [
         {"member": result.member, "seed": result.seed, "settings": result.settings}
         | {"kind": x.kind, "step": x.step, "message": x.message, "try": x.advice}
@@ -34,12 +37,15 @@ def failure_report(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def diagnose(result: Result) -> list[Finding]:
+    """The findings for one member. Only those that finished or diverged are examined."""
     if result.status == "diverged":
         return [_divergence(result)]
-    return [*_returns(result), *_kls(result), *_duals(result)] if result.score is not None else []
+    checks = (_check_returns, _check_kls, _check_duals) if result.score is not None else ()
+    return [finding for check in checks for finding in check(result)]
 
 
 def _divergence(result: Result) -> Finding:
+    """Advises more precise physics if the task produced the NaN, and else a lower learning rate."""
     if result.cause.startswith(("observation", "reward", "episode")):
         message = f"{result.cause}: the task produced it, as unstable physics can."
         return Finding("divergence", result.step, message, {"env.precision": "highest"})
@@ -48,7 +54,8 @@ def _divergence(result: Result) -> Finding:
     return Finding("divergence", result.step, f"{result.cause}.", slower)
 
 
-def _returns(result: Result) -> Iterator[Finding]:
+def _check_returns(result: Result) -> Iterator[Finding]:
+    """Finds a return that never rose above the noise, or one that rose and then collapsed."""
     (steps, returns), training = result.curve(), _column(result, "train/return")
     start = (training or returns)[0]
     noise = float(np.std(np.diff(training))) / 2**0.5 if training[2:] else 0.0
@@ -57,21 +64,19 @@ def _returns(result: Result) -> Iterator[Finding]:
         message = f"The return began at {start:.4g}, and was at best {peak:.4g}."
         rate = result.config["system.learning_rate"]
         advice = {"system.learning_rate": 1e-3} if not 1e-4 <= rate <= 1e-2 else {}
-        yield Finding(
-            "no_learning", result.step, message, advice or _scaled(result, "total_steps", 4)
-        )
+        advice = advice or _scaled(result, "total_steps", 4)
+        yield Finding("no_learning", result.step, message, advice)
     elif peak - start > margin and peak - returns[-1] > COLLAPSE * (peak - start):
         step = int(steps[returns.index(peak)])
         message = f"The return peaked at {peak:.4g} and ended at {returns[-1]:.4g}."
-        annealed = result.config["system.anneal"]
-        advice = (
-            _scaled(result, "system.learning_rate", 0.3) if annealed else {"system.anneal": True}
-        )
+        advice = {"system.anneal": True}
+        if result.config["system.anneal"]:
+            advice = _scaled(result, "system.learning_rate", 0.3)
         yield Finding("collapse", step, message, advice)
 
 
-def _kls(result: Result) -> Iterator[Finding]:
-    """An M-step may well stay under its budget. The E-step should use all of its own."""
+def _check_kls(result: Result) -> Iterator[Finding]:
+    """Finds a KL far above its budget, or far below it for the E-step, which should use it all."""
     names = {key.removesuffix("_budget") for x in result.lines for key in x if "_budget" in key}
     for name in sorted(names):
         ratios = np.divide(_column(result, name), _column(result, f"{name}_budget"))
@@ -83,7 +88,8 @@ def _kls(result: Result) -> Iterator[Finding]:
             yield Finding("kl_off_budget", result.step, message, advice)
 
 
-def _duals(result: Result) -> Iterator[Finding]:
+def _check_duals(result: Result) -> Iterator[Finding]:
+    """Finds dual variables that stayed at their floor, which means that a constraint was slack."""
     for name in sorted({key for x in result.lines for key in x if key.startswith("dual/")}):
         if _at_floor(result, name):
             budget = "system.epsilon" + name.partition("alpha")[2]
@@ -105,6 +111,7 @@ def _column(result: Result, name: str) -> list[float]:
 
 
 def _scaled(result: Result, key: str, factor: float) -> dict[str, Any]:
+    """Advice to multiply a setting by `factor`. It is empty if the run has no such setting."""
     if (value := result.config.get(key)) is None:
         return {}
     return {key: value * factor if isinstance(factor, int) else float(f"{value * factor:.3g}")}

@@ -1,4 +1,4 @@
-"""A report's figures. A system has one colour and one dash in all of them."""
+"""Draws a report's figures. A system has the same colour and line style in all of them."""
 
 import io
 import math
@@ -16,8 +16,9 @@ from stoix_like.report.statistics import Estimate
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
+LEGEND: Any = "outside upper center"
 MAX_PANELS = 60
-MAX_RIVALS = 12  # Of a system's selected settings, drawn faintly behind them.
+MAX_RIVALS = 12  # How many settings that were not selected are drawn, faintly, for a system.
 STYLE = {
     "text.parse_math": False,
     "font.size": 9.5,
@@ -33,11 +34,14 @@ STYLE = {
 
 
 class Picture(NamedTuple):
+    """One figure, as the contents of a PNG file and of a PDF file."""
+
     png: bytes
     pdf: bytes
 
 
 def draw(analysis: Analysis) -> dict[str, Picture]:
+    """Every figure for which there is data, by the name of its files."""
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         return {name: _rendered(figure) for name, figure in _figures(analysis)}
 
@@ -56,34 +60,29 @@ def _figures(analysis: Analysis) -> Iterator[tuple[str, Figure]]:
 
 
 def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
+    """A panel of learning curves for each task, with the metric `against` on the x axis."""
     envs = analysis.envs[:MAX_PANELS]
     columns = 2 if len(envs) == 4 else min(len(envs), 3)
     rows = math.ceil(len(envs) / columns)
-    figure = Figure(
-        figsize=(min(4.8 * columns + 0.3, 9.9), (2.6 if columns > 2 else 3.1) * rows + 0.5)
-    )
+    width, row_height = min(4.8 * columns + 0.3, 9.9), 2.6 if columns > 2 else 3.1
+    figure = Figure(figsize=(width, row_height * rows + 0.5))
     handles = {}
     for number, env in enumerate(envs, 1):
         axes = figure.add_subplot(rows, columns, number, title=env, xlabel=unit)
         for system in analysis.systems:
             style = _style(analysis, system)
-            for rank, candidate in enumerate(
-                analysis.ranking.get((system, env), [])[: MAX_RIVALS + 1]
-            ):
+            candidates = analysis.ranking.get((system, env), [])
+            for rank, candidate in enumerate(candidates[: MAX_RIVALS + 1]):
                 if (curve := learning_curve(candidate, against)) and rank:
                     axes.plot(curve[0], curve[1].value, **style, linewidth=0.6, alpha=0.35)
                 elif curve:
                     handles[system] = _band(axes, *curve, style)
         if not axes.lines:
-            axes.text(
-                0.5, 0.5, "no evaluations", ha="center", color="0.4", transform=axes.transAxes
-            )
+            axes.text(0.5, 0.5, "no evaluations", ha="center", c="0.4", transform=axes.transAxes)
         axes.set(xlim=(0, None), ylabel="return" if (number - 1) % columns == 0 else None)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5))
     if handles:
-        figure.legend(
-            handles.values(), handles, loc="outside upper center", ncols=min(len(handles), 6)
-        )
+        figure.legend(handles.values(), handles, loc=LEGEND, ncols=min(len(handles), 6))
     return figure
 
 
@@ -101,7 +100,7 @@ def _profiles(analysis: Analysis) -> Figure:
     axes = figure.add_subplot(xlabel="normalised score", ylabel="share of runs above it")
     lines = [_band(axes, thresholds, x, _style(analysis, system)) for system, x in profiles.items()]
     axes.set(xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
-    figure.legend(lines, profiles, loc="outside upper center", ncols=min(len(lines), 4))
+    figure.legend(lines, profiles, loc=LEGEND, ncols=min(len(lines), 4))
     return figure
 
 
@@ -115,22 +114,18 @@ def _improvement(analysis: Analysis) -> Figure:
     return figure
 
 
-def _band(axes: Axes, places: Any, estimate: Estimate, style: dict[str, Any]) -> Any:
-    axes.fill_between(places, estimate.low, estimate.high, color=style["color"], alpha=0.15, lw=0)
-    marker = "o" if len(places) < 4 else None
-    return axes.plot(places, estimate.value, **style, linewidth=1.6, marker=marker, markersize=4)[0]
+def _band(axes: Axes, xs: Any, estimate: Estimate, style: dict[str, Any]) -> Any:
+    """Draws a line with its confidence band, and returns the line for the legend."""
+    axes.fill_between(xs, estimate.low, estimate.high, color=style["color"], alpha=0.15, lw=0)
+    marker = "o" if len(xs) < 4 else None
+    return axes.plot(xs, estimate.value, **style, linewidth=1.6, marker=marker, markersize=4)[0]
 
 
 def _intervals(axes: Axes, estimates: Mapping[str, Estimate], colours: list[str]) -> None:
+    """Draws a labelled row for each estimate: a bar for its interval and a tick for its value."""
     for row, (x, colour) in enumerate(zip(estimates.values(), colours, strict=True)):
-        axes.plot(
-            [x.low, x.high],
-            [row, row],
-            color=colour,
-            linewidth=9,
-            alpha=0.45,
-            solid_capstyle="butt",
-        )
+        ends = [x.low, x.high]
+        axes.plot(ends, [row, row], color=colour, linewidth=9, alpha=0.45, solid_capstyle="butt")
         axes.plot([x.value], [row], "|", color=colour, markersize=13, markeredgewidth=2.5)
     axes.set_yticks(range(len(estimates)), list(estimates))
     axes.set_ylim(len(estimates) - 0.5, -0.5)

@@ -1,4 +1,4 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""Renders report.html, a single file that has no scripts and fetches nothing."""
 
 import base64
 import collections
@@ -10,9 +10,9 @@ from stoix_like.report import diagnosis, figures, selection, statistics, tables
 from stoix_like.report.analysis import Analysis
 from stoix_like.report.figures import Picture
 from stoix_like.report.results import Result, in_words
-from stoix_like.report.tables import Cell
+from stoix_like.report.tables import Cell, Rows
 
-MAX_ROWS = 500  # Of a table. scores.csv has them all.
+MAX_ROWS = 500  # The most rows in a table of the page. scores.csv has them all.
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; margin: 0 }
 main { max-width: 62rem; margin: 0 auto; padding: 1rem 1.25rem 4rem }
@@ -46,9 +46,8 @@ PICTURES = {
 }
 
 
-def render(
-    analysis: Analysis, returns: dict[str, list[Cell]], pictures: Mapping[str, Picture]
-) -> str:
+def render(analysis: Analysis, returns: Rows, pictures: Mapping[str, Picture]) -> str:
+    """The whole page, from `tables.final_returns` and `figures.draw` of this analysis."""
     body = [
         *_opening(analysis),
         *_section("Final returns", _about_returns(analysis)),
@@ -69,6 +68,7 @@ def render(
 
 
 def _opening(analysis: Analysis) -> Iterator[str]:
+    """The title, what the report covers, and warnings about what it leaves out."""
     counts = collections.Counter(result.status for result in analysis.results)
     sizes = {"system": len(analysis.systems), "task": len(analysis.envs), "run": counts.total()}
     yield "<h1>Benchmark report</h1>"
@@ -78,9 +78,7 @@ def _opening(analysis: Analysis) -> Iterator[str]:
         f" {statistics.RESAMPLES:,} bootstrap samples of the seeds within each task. With few seeds"
         " they are too narrow."
     )
-    if absent := [
-        f"{count:,} {status}" for status, count in counts.items() if status != "finished"
-    ]:
+    if absent := [f"{n:,} {status}" for status, n in counts.items() if status != "finished"]:
         yield _paragraph(f"Runs without a score: {', '.join(absent)}. They are listed below.", True)
     if left_out := [env for env in analysis.envs if env not in analysis.shared]:
         text = f"Not pooled, as some system has no result there: {', '.join(left_out)}."
@@ -93,32 +91,26 @@ def _about_returns(analysis: Analysis) -> str:
     scored = [x for x in analysis.results if x.score is not None]
     kinds = {True: "a final evaluation on a fresh seed", False: "its last evaluation in training"}
     sources = sorted({f"{kinds[x.fresh]} ({x.episodes:,} episodes)" for x in scored})
-    text = "The interquartile mean (IQM) over the seeds that finished."
-    return (
-        f"{text} A run's score is the mean return in {', or '.join(sources)}." if scored else text
-    )
+    source = f" A run's score is the mean return in {', or '.join(sources)}." if scored else ""
+    return "The interquartile mean (IQM) over the seeds that finished." + source
 
 
 def _settings(analysis: Analysis) -> Iterator[str]:
+    """The section that ranks the settings tried, if any runs differ in them."""
     if not any(result.settings for result in analysis.results):
         return
     bias = "The seeds that choose the settings also score them, which flatters a large grid."
     yield from _section("Settings", f"Best first. {selection.CRITERION} {bias}")
-    rows = (
-        [
-            env,
-            system,
-            x.first.label,
-            Cell("none" if x.score is None else tables.number(x.score), best=not rank),
-            f"{len(x.scores)} of {len(x.results)}",
-        ]
-        for (system, env), candidates in sorted(analysis.ranking.items(), key=lambda x: x[0][::-1])
-        for rank, x in enumerate(candidates)
-    )
+    rows = []
+    for system, env in sorted(analysis.ranking, key=lambda pair: pair[::-1]):
+        for rank, x in enumerate(analysis.ranking[system, env]):
+            score = Cell("none" if x.score is None else tables.number(x.score), best=not rank)
+            rows.append([env, system, x.first.label, score, f"{len(x.scores)} of {len(x.results)}"])
     yield _table(["Task", "System", "Settings", "IQM", "Seeds"], rows)
 
 
 def _absent(results: Sequence[Result]) -> Iterator[str]:
+    """The section on runs without a score, if there are any."""
     seeds = collections.defaultdict(list)
     for x in (x for x in results if x.score is None):
         cause = f"{x.cause} at step {x.step:,}" if x.status == "diverged" else x.cause
@@ -126,8 +118,7 @@ def _absent(results: Sequence[Result]) -> Iterator[str]:
     if seeds:
         about = "A seed that diverged counts as 0 in normalised scores. The others are left out."
         yield from _section("Failed and missing runs", about)
-        rows = ([*who[:3], ", ".join(each), *who[3:]] for who, each in seeds.items())
-        yield _table(["Task", "System", "Settings", "Seeds", "Status", "Cause"], rows)
+        yield _seed_table(seeds, "Status", "Cause")
 
 
 def _findings(results: Sequence[Result]) -> Iterator[str]:
@@ -138,8 +129,13 @@ def _findings(results: Sequence[Result]) -> Iterator[str]:
             seeds[x.env, x.system, x.label, sign, in_words(found.advice)][str(x.seed)] = None
     if seeds:
         yield from _section("Diagnosis", "Signs of trouble, by rules of thumb.")
-        rows = ([*who[:3], ", ".join(each), *who[3:]] for who, each in seeds.items())
-        yield _table(["Task", "System", "Settings", "Seeds", "Sign", "Try"], rows)
+        yield _seed_table(seeds, "Sign", "Try")
+
+
+def _seed_table(seeds: Mapping[tuple, Iterable[str]], *columns: str) -> str:
+    """Lists the seeds under each key, which is (task, system, settings, *columns)."""
+    rows = ([*key[:3], ", ".join(each), *key[3:]] for key, each in seeds.items())
+    return _table(["Task", "System", "Settings", "Seeds", *columns], rows)
 
 
 def _normalisation(analysis: Analysis) -> Iterator[str]:
@@ -149,21 +145,16 @@ def _normalisation(analysis: Analysis) -> Iterator[str]:
         " return that a finished run logged at any time, and the best final score. They depend on"
         " the runs in this report: give bounds to compare between reports.",
     )
-    rows = (
-        [
-            env,
-            Cell(tables.number(x.low)),
-            Cell(tables.number(x.high)),
-            "given" if x.given else "observed",
-        ]
-        for env, x in analysis.scales.items()
-    )
+    rows = []
+    for env, (low, high, given) in analysis.scales.items():
+        bounds = [Cell(tables.number(low)), Cell(tables.number(high))]
+        rows.append([env, *bounds, "given" if given else "observed"])
     yield _table(["Task", "Low", "High", "Source"], rows)
 
 
 def _figure(name: str, picture: Picture) -> Iterator[str]:
     title, about = PICTURES[name]
-    width = int.from_bytes(picture.png[16:20]) * 100 // 160  # From the PNG's header.
+    width = int.from_bytes(picture.png[16:20]) * 100 // 160  # The PNG's header has its pixels.
     yield from _section(title, about)
     source = f"data:image/png;base64,{base64.b64encode(picture.png).decode()}"
     yield f'<img alt="{title}" width="{width}" src="{source}">'
@@ -178,7 +169,7 @@ def _paragraph(text: str, warning: bool = False) -> str:
 
 
 def _table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """Without the columns that are empty."""
+    """An HTML table, without the columns that are empty in every row."""
     every = list(rows)
     used = [i for i in range(len(names)) if any(row[i] for row in every)]
     head = "".join(f"<th>{html.escape(names[i])}</th>" for i in used)

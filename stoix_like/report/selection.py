@@ -1,6 +1,5 @@
-"""The best settings of each system on each task, judged by all seeds together."""
+"""Selects the best settings of each system on each task, judged by all their seeds together."""
 
-import collections
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 from etils.epath import Path
 
 from stoix_like.report import statistics
-from stoix_like.report.results import Result
+from stoix_like.report.results import Result, by_settings, grouped
 from stoix_like.storage import files
 
 CRITERION = (
@@ -21,24 +20,28 @@ CRITERION = (
 
 @dataclass(frozen=True)
 class Candidate:
-    """A system with one set of settings on one task."""
+    """The seeds of one system, with one choice of settings, on one task."""
 
     results: list[Result]
 
     @property
     def first(self) -> Result:
+        """Any one result, for what they all share: the system, task and settings."""
         return self.results[0]
 
     @property
     def scores(self) -> np.ndarray:
+        """The final returns of the seeds that finished, [seeds]."""
         return np.array([x.score for x in self.results if x.score is not None])
 
     @property
     def score(self) -> float | None:
+        """The interquartile mean of `scores`, or None if no seed finished."""
         return float(statistics.iqm([self.scores])) if len(self.scores) else None
 
     @property
     def merit(self) -> tuple[float, float]:
+        """The sort key: first the share of seeds that finished, then the score."""
         return len(self.scores) / len(self.results), -math.inf if self.score is None else self.score
 
 
@@ -46,17 +49,17 @@ Ranking = dict[tuple[str, str], list[Candidate]]  # By system and task, the best
 
 
 def ranked(results: Sequence[Result]) -> Ranking:
-    groups = collections.defaultdict(list)
-    for result in results:
-        groups[result.system, result.env, result.label].append(result)
-    ranking = collections.defaultdict(list)
-    for (system, env, _), group in groups.items():
-        ranking[system, env].append(Candidate(group))
-    return {k: sorted(x, key=lambda x: x.merit, reverse=True) for k, x in sorted(ranking.items())}
+    """Groups results into candidates, and orders those of each system and task by `CRITERION`."""
+    candidates = [Candidate(seeds) for seeds in by_settings(results)]
+    candidates.sort(key=lambda x: x.merit, reverse=True)
+    return dict(sorted(grouped(candidates, lambda x: (x.first.system, x.first.env)).items()))
 
 
 def to_json(results: Sequence[Result], root: Path, spellings: Mapping[str, str]) -> dict[str, Any]:
-    """The content of selection.json. `env` is as the sweep file has it."""
+    """The content of selection.json for the sweep in `root`.
+
+    `spellings` maps a task's id to its name in the sweep file, which is what `env` reports.
+    """
 
     def described(candidate: Candidate) -> dict[str, Any]:
         scored = [x for x in candidate.results if x.score is not None]
@@ -72,10 +75,10 @@ def to_json(results: Sequence[Result], root: Path, spellings: Mapping[str, str])
 
     selected, missing = [], []
     for (system, env), (best, *others) in ranked(results).items():
-        who = {"system": system, "env": spellings.get(env, env), "env_id": env}
+        identity = {"system": system, "env": spellings.get(env, env), "env_id": env}
         if best.score is None:
-            missing.append(who | {"cause": best.first.cause})
+            missing.append(identity | {"cause": best.first.cause})
         else:
-            selected.append(who | described(best) | {"others": list(map(described, others))})
+            selected.append(identity | described(best) | {"others": list(map(described, others))})
     facts = {"format_version": files.FORMAT_VERSION, "criterion": CRITERION}
     return facts | {"selected": selected, "missing": missing}

@@ -1,7 +1,8 @@
-"""Scores across tasks and seeds, as Agarwal et al. 2021 advise ("Deep Reinforcement Learning at
-the Edge of the Statistical Precipice").
+"""Aggregates scores across tasks and seeds, with bootstrap confidence intervals.
 
-`Scores` has an array for each task, with the seeds on its last axis. Tasks may differ in seeds.
+The methods are those of Agarwal et al. 2021, "Deep Reinforcement Learning at the Edge of the
+Statistical Precipice". `TaskScores` has an array [..., seeds] for each task, and tasks may have
+different numbers of seeds. Every statistic keeps the leading axes.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,41 +10,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-Scores = Sequence[np.ndarray]
+TaskScores = Sequence[np.ndarray]
 
 RESAMPLES = 2000
 CONFIDENCE = 0.95
 
 
 class Estimate(NamedTuple):
+    """A statistic and the two ends of its confidence interval, all of one shape."""
+
     value: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
 
-def iqm(scores: Scores) -> np.ndarray:
-    """The mean of all runs but the best and the worst quarter, each rounded down."""
+def iqm(scores: TaskScores) -> np.ndarray:
+    """The interquartile mean [...]: of all n runs, the best and worst n // 4 are left out."""
     ranked = np.sort(np.concatenate(scores, -1))
     cut = ranked.shape[-1] // 4
     return ranked[..., cut : ranked.shape[-1] - cut].mean(-1)
 
 
-def mean(scores: Scores) -> np.ndarray:
+def mean(scores: TaskScores) -> np.ndarray:
+    """The mean over tasks of each task's mean over seeds, [...]."""
     return np.mean([task.mean(-1) for task in scores], 0)
 
 
-def median(scores: Scores) -> np.ndarray:
-    """Of the tasks' means."""
+def median(scores: TaskScores) -> np.ndarray:
+    """The median over tasks of each task's mean over seeds, [...]."""
     return np.median([task.mean(-1) for task in scores], 0)
 
 
-def profile(scores: Scores, thresholds: np.ndarray) -> np.ndarray:
-    """For each threshold the share of runs above it. Every task counts the same."""
+def profile(scores: TaskScores, thresholds: np.ndarray) -> np.ndarray:
+    """Performance profile: F(t) = mean over tasks of P(score > t), [..., N] for N thresholds."""
     return np.mean([(task[..., None] > thresholds).mean(-2) for task in scores], 0)
 
 
-def improvement(first: Scores, second: Scores) -> np.ndarray:
-    """The probability that a run of the first beats one of the second. A tie counts half."""
+def improvement(first: TaskScores, second: TaskScores) -> np.ndarray:
+    """The probability of improvement, the mean over tasks of P(X > Y) + P(X = Y) / 2, [...].
+
+    X and Y are the scores of a random seed of `first` and of `second` on that task.
+    """
 
     def on_task(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         gaps = x[..., :, None] - y[..., None, :]
@@ -52,8 +59,15 @@ def improvement(first: Scores, second: Scores) -> np.ndarray:
     return np.mean([on_task(x, y) for x, y in zip(first, second, strict=True)], 0)
 
 
-def estimate(statistic: Callable[..., np.ndarray], *systems: Scores) -> Estimate:
-    """With a percentile interval from the stratified bootstrap: seeds are drawn task by task."""
+def estimate(statistic: Callable[..., np.ndarray], *systems: TaskScores) -> Estimate:
+    """A statistic with its percentile interval from the stratified bootstrap.
+
+    Seeds are resampled with replacement within each task, and always by the same random numbers.
+
+    Args:
+        statistic: A function such as `iqm`, which keeps a leading axis of resamples.
+        systems: Its arguments, the scores of one system each.
+    """
     random, batch = np.random.default_rng(0), RESAMPLES // 20  # In batches, to bound the memory.
 
     def drawn(task: np.ndarray) -> np.ndarray:

@@ -1,13 +1,14 @@
-"""scores.csv, and the table of final returns for the page and for LaTeX."""
+"""Formats scores.csv, and the table of final returns for the page and for LaTeX."""
 
 import csv
 import io
 import re
 from typing import NamedTuple
 
-from stoix_like.report.analysis import Analysis, final_return
+from stoix_like.report.analysis import Analysis
 from stoix_like.report.results import Result
-from stoix_like.report.statistics import Estimate
+from stoix_like.report.selection import Candidate
+from stoix_like.report.statistics import Estimate, estimate, iqm
 
 COLUMNS = (
     *("system", "env", "settings", "seed", "status", "step", "score", "normalised_score"),
@@ -18,44 +19,43 @@ _TEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "
 
 
 class Cell(NamedTuple):
+    """A formatted number in a table. The best of a row is shown in bold."""
+
     value: str
     interval: str = ""
     best: bool = False
-    seeds: str = ""  # Only if some have no score.
+    seeds: str = ""  # How many seeds have a score, given only if some have none.
+
+
+Rows = dict[str, list[Cell]]  # By the row's name, a cell for each system.
 
 
 def number(value: float) -> str:
+    """Formats a score with two decimals below 10, one below 1,000, and otherwise none."""
     decimals = (abs(value) < 1000) + (abs(value) < 10)
     return f"{value:,.{decimals}f}"
 
 
-def cell(estimate: Estimate | None, best: bool = False, seeds: str = "") -> Cell:
-    if estimate is None:
-        return Cell("none", seeds=seeds)
-    value, low, high = (number(float(x)) for x in estimate)
-    return Cell(value, f"[{low}, {high}]", best, seeds)
+def final_returns(analysis: Analysis) -> Rows:
+    """The IQM of the final return, with a row for each task and a cell for each system.
 
-
-def final_returns(analysis: Analysis) -> dict[str, list[Cell]]:
-    """A row for each task and one for all, with a cell for each system."""
+    A last row has the IQM of the normalised scores over the shared tasks.
+    """
     rows = {}
     for env in analysis.envs:
         chosen = [analysis.ranking.get((system, env), [None])[0] for system in analysis.systems]
         top = max((x.score for x in chosen if x and x.score is not None), default=None)
-        rows[env] = [
-            cell(final_return(x), x.score == top, _seeds(len(x.scores), len(x.results)))
-            if x
-            else Cell("")
-            for x in chosen
-        ]
+        rows[env] = [_task_cell(x, x.score == top) if x else Cell("") for x in chosen]
     if overall := analysis.aggregates["IQM"]:
         top = max(float(x.value) for x in overall.values())
         estimates = [overall.get(system) for system in analysis.systems]
-        rows["Normalised IQM"] = [cell(x, x is not None and x.value == top) for x in estimates]
+        rows["Normalised IQM"] = [_cell(x, x is not None and x.value == top) for x in estimates]
     return rows
 
 
-def as_tex(analysis: Analysis, rows: dict[str, list[Cell]]) -> str:
+def as_tex(analysis: Analysis, rows: Rows) -> str:
+    """The content of table.tex, from the rows that `final_returns` gives."""
+
     def text(words: str) -> str:
         return re.sub(r"[\\~^<>|[&%$#_{}]", lambda m: _TEX.get(m[0], f"\\{m[0]}"), words)
 
@@ -74,10 +74,24 @@ def as_tex(analysis: Analysis, rows: dict[str, list[Cell]]) -> str:
 
 
 def as_csv(analysis: Analysis) -> str:
+    """The content of scores.csv, which has a row for every seed of every run."""
     writer = csv.writer(file := io.StringIO(), lineterminator="\n")
     writer.writerow(COLUMNS)
     writer.writerows(map(_as_data, _row(analysis, result)) for result in analysis.results)
     return file.getvalue()
+
+
+def _task_cell(candidate: Candidate, best: bool) -> Cell:
+    scored, total = len(candidate.scores), len(candidate.results)
+    seeds = f"({scored} of {total} seeds)" if scored < total else ""
+    return _cell(estimate(iqm, [candidate.scores]) if scored else None, best, seeds)
+
+
+def _cell(score: Estimate | None, best: bool, seeds: str = "") -> Cell:
+    if score is None:
+        return Cell("none", seeds=seeds)
+    value, low, high = (number(float(x)) for x in score)
+    return Cell(value, f"[{low}, {high}]", best, seeds)
 
 
 def _row(analysis: Analysis, x: Result) -> tuple:
@@ -92,11 +106,7 @@ def _row(analysis: Analysis, x: Result) -> tuple:
 
 
 def _as_data(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Shortens a float, and escapes text that a spreadsheet would run as a formula."""
     if isinstance(value, float):
         return f"{value:.8g}"
     return f"'{value}" if isinstance(value, str) and re.match(r"[-=+@\t\r]", value) else value
-
-
-def _seeds(scored: int, every: int) -> str:
-    return f"({scored} of {every} seeds)" if scored < every else ""

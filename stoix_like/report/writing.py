@@ -1,4 +1,4 @@
-"""Writes a report's folder."""
+"""Writes a report's folder: the page, the tables and the figures."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -13,14 +13,15 @@ from stoix_like.storage import files
 
 
 def write(folders: Sequence[Path], out: Path, bounds: Mapping[str, Any]) -> dict[str, Any]:
-    """`bounds` override those that a sweep among `folders` has."""
+    """Writes the report on the runs and sweeps in `folders` to `out`, and returns a summary.
+
+    `bounds` maps a task to the returns [LOW, HIGH] that normalise its scores. They take precedence
+    over those of a sweep among `folders`.
+    """
     found = results.collect(folders)
-    planned = [x / "plan.json" for x in folders if (x / "plan.json").exists()]
-    known = {
-        k: x
-        for plan in planned
-        for k, x in files.read_document(plan)["jobs"][-1]["settings"]["bounds"].items()
-    }
+    known: dict[str, list[float]] = {}
+    for plan in (x / "plan.json" for x in folders if (x / "plan.json").exists()):
+        known |= files.read_document(plan)["jobs"][-1]["settings"]["bounds"]
     known |= checked_bounds(bounds, sorted({result.env for result in found}))
     with files.failing_as(f"out={out} cannot be written", UsageError):
         files.made(out)
@@ -35,18 +36,18 @@ def write(folders: Sequence[Path], out: Path, bounds: Mapping[str, Any]) -> dict
         for kind in figures.Picture._fields:
             if name in pictures:
                 contents[f"{name}.{kind}"] = getattr(pictures[name], kind)
-            else:  # Left by an earlier report, it would pass for one of this.
+            else:  # An earlier report's figure would be mistaken for part of this one.
                 (out / f"{name}.{kind}").unlink(missing_ok=True)
     for name, content in contents.items():
         files.write_whole(out / name, content)
-    overall = analysis.aggregates["IQM"].items()
+    aggregates = {
+        system: {"iqm": float(x.value), "interval": [float(x.low), float(x.high)]}
+        for system, x in analysis.aggregates["IQM"].items()
+    }
     return {
         "out": str(out),
         "files": list(contents),
         "counts": dict(collections.Counter(result.status for result in found)),
-        "aggregates": {
-            k: {"iqm": float(x.value), "interval": [float(x.low), float(x.high)]}
-            for k, x in overall
-        },
+        "aggregates": aggregates,
         "notes": [f"{x.run.name} has no score: {x.cause}" for x in found if x.system == "?"],
     }
