@@ -1,1 +1,1 @@
-"""A benchmark as a graph of jobs: its file, its plan, its ledger and the engines that run it."""
+"""Runs a benchmark as a graph of jobs: its settings, plan, ledger, scheduler and engines."""

@@ -22,22 +22,31 @@ from stoix_like.sweep.settings import Invocation, SweepConfig
 _PACKAGES = {"ray": "ray", "slurm": "submitit"}
 
 
-def sweep(config: SweepConfig, asked: Invocation, say: Callable[[str], None]) -> dict[str, Any]:
-    """The plan if that is all that was asked for, and otherwise how it went."""
-    jax.config.update("jax_platforms", "cpu")  # Checking a task must not claim the jobs' chips.
-    directory = RunDirectory.at(asked.run_dir) if asked.run_dir else None
+def sweep(config: SweepConfig, options: Invocation, say: Callable[[str], None]) -> dict[str, Any]:
+    """Plans a sweep, and runs those of its jobs that are not already done.
+
+    Args:
+        config: The sweep file, with the command line's overrides.
+        options: The folder, whether this is a dry run, and the modules that may be imported.
+        say: Prints one line of progress.
+
+    Returns:
+        The plan in a dry run, and otherwise a summary of how the jobs ended.
+    """
+    jax.config.update("jax_platforms", "cpu")  # Checking a task must not occupy an accelerator.
+    directory = RunDirectory.at(options.run_dir) if options.run_dir else None
     earlier = _earlier_plan(directory) if directory else {}
     engine = _engine(config)
-    # A sweep keeps its sizes when it moves to another kind of machine.
+    # A sweep keeps its presets when it moves to another kind of machine.
     preset = str(config.overrides.get("preset") or earlier.get("preset") or "").lower()
     preset = preset or ("accelerator" if engine.accelerated() else "cpu")
-    graph = planning.plan(config, preset, asked.allow)
-    if asked.dry_run:
+    graph = planning.plan(config, preset, options.allow)
+    if options.dry_run:
         return graph.to_json({}, {})
     directory = directory or RunDirectory.fresh("sweep")
-    ledger, trainings = Ledger(directory.path), sum(job.kind == "train" for job in graph.jobs)
-    engine.open(ledger, trainings)
-    scheduler = Scheduler(graph, ledger, engine, config.retries, asked.allow, say)
+    trainings = sum(job.kind == "train" for job in graph.jobs)
+    engine.open(Ledger(directory.path), trainings)
+    scheduler = Scheduler(graph, engine, options.allow, say)
     with Interrupts().handled() as interrupts, interrupts.deferred(), directory.claimed():
         sizes = f"{trainings:,} population{'s' * (trainings > 1)} in {len(graph.jobs):,} jobs"
         pace = f"{engine.caps['accelerator']} at a time"
@@ -61,6 +70,7 @@ def _engine(config: SweepConfig) -> Engine:
 
 
 def _earlier_plan(directory: RunDirectory) -> dict[str, Any]:
+    """The plan.json that an earlier invocation left in the folder, or else an empty dict."""
     if (directory.path / "run.json").exists():
         raise UsageError(f"run_dir={directory.path} is a run. A sweep needs a folder of its own.")
     if not (file := directory.path / "plan.json").exists():
@@ -68,7 +78,7 @@ def _earlier_plan(directory: RunDirectory) -> dict[str, Any]:
     try:
         plan = files.read_document(file)
     except UsageError:
-        if (directory.path / "ledger").exists():  # Then it is ours, and can be made again.
+        if (directory.path / "ledger").exists():  # A sweep wrote it, so it can be rewritten.
             return {}
         raise
     files.require_version(plan, file, "schema_version")
@@ -76,7 +86,7 @@ def _earlier_plan(directory: RunDirectory) -> dict[str, Any]:
 
 
 def _write_plan(graph: Graph, scheduler: Scheduler) -> None:
-    """A job a line."""
+    """Writes plan.json with the jobs' current statuses, one job on each line."""
     plan = graph.to_json(scheduler.hashes, scheduler.statuses)
     for job in plan["jobs"]:
         job["status"] = job["status"].replace("reused", "done")
@@ -86,13 +96,16 @@ def _write_plan(graph: Graph, scheduler: Scheduler) -> None:
 
 
 def _outcome(graph: Graph, scheduler: Scheduler) -> dict[str, Any]:
+    """The command's result: job counts, failures, diagnoses and the selected settings."""
     ledger, counts = scheduler.ledger, collections.Counter(scheduler.statuses.values())
     reports = [x for job in graph.jobs if job.kind == "diagnose" for x in job.outputs]
     findings: collections.Counter = collections.Counter()
     for path in filter(scheduler.hashes.get, reports):
         found = files.read_document(ledger.root / path)["findings"]
         findings.update(kind for _, kind in {(x["member"], x["kind"]) for x in found})
-    chosen = scheduler.hashes.get("selection.json")
+    selected = []
+    if scheduler.hashes.get("selection.json"):
+        selected = files.read_document(ledger.root / "selection.json")["selected"]
     return {
         "run_dir": str(ledger.root),
         "hash": graph.hash,
@@ -102,8 +115,6 @@ def _outcome(graph: Graph, scheduler: Scheduler) -> dict[str, Any]:
             for job_id, error in sorted(scheduler.errors.items())
         ],
         "findings": dict(sorted(findings.items())),
-        "selected": files.read_document(ledger.root / "selection.json")["selected"]
-        if chosen
-        else [],
+        "selected": selected,
         "report": scheduler.hashes.get("report") and str(ledger.root / "report/report.html"),
     }

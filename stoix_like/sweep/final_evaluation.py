@@ -17,22 +17,28 @@ from stoix_like.runtime.evaluator import EpisodeScores
 from stoix_like.storage import checkpoints, files
 from stoix_like.storage.run_directory import RunDirectory
 
-STREAM = 0xF1A1
+STREAM = 0xF1A1  # An arbitrary constant that separates these seeds from all others.
+StepScores = tuple[int, EpisodeScores]  # A checkpoint's step, and one member's episodes there.
 
 
 def fresh_seed(seed: int) -> int:
+    """The seed of a member's final evaluation, derived from its training seed."""
     return int(np.random.SeedSequence([STREAM, seed]).generate_state(1)[0])
 
 
-def evaluate(run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, Any]:
-    """The content of evaluation.json. A member that diverged has no entry."""
+def evaluate(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> dict[str, Any]:
+    """Evaluates every member that did not diverge, and returns the content of evaluation.json.
+
+    `settings` are those of the evaluation job, and `allowed` names the user's modules that may be
+    imported.
+    """
     members = population.members_in(run.read_config() or {})
     diverged = {x["member"] for x in (run.read_info() or {})["diverged"]}
     living = [index for index in range(len(members)) if index not in diverged]
     if run.member(0).path.exists():
-        played = {index: next(_play(run.member(index), asked, allowed)) for index in living}
+        played = {index: next(_play(run.member(index), settings, allowed)) for index in living}
     else:
-        played = dict(enumerate(_play(run, asked, allowed))) if living else {}
+        played = dict(enumerate(_play(run, settings, allowed))) if living else {}
     entries = []
     for index in living:
         (step, scores), seed = played[index], members[index].seed
@@ -40,26 +46,21 @@ def evaluate(run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]
             rate = {} if scores.success_rate is None else {"success_rate": scores.success_rate}
             who = {"member": index, "seed": seed, "evaluation_seed": fresh_seed(seed), "step": step}
             entries.append(who | {"mean_return": mean, **rate, "returns": scores.returns.tolist()})
-    how = {key: asked[key] for key in ("episodes", "greedy", "search")}
-    return {"format_version": files.FORMAT_VERSION, **how, "members": entries}
+    protocol = {key: settings[key] for key in ("episodes", "greedy", "search")}
+    return {"format_version": files.FORMAT_VERSION, **protocol, "members": entries}
 
 
-def _play(
-    run: RunDirectory, asked: Mapping[str, Any], allowed: Sequence[str]
-) -> Iterator[tuple[int, EpisodeScores]]:
-    """All members at once, in the program that evaluates them in training."""
+def _play(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> Iterator[StepScores]:
+    """Evaluates all members at once, with the program that evaluates them during training."""
     overrides = {"run_dir": str(run.path), "allow": list(allowed), "cluster": {"detect": False}}
-    overrides["eval"] = {"episodes": asked["episodes"]}
-    experiment = build(resolve(catalogue.find_system(asked["system"]), overrides))
-    step, shapes = (
-        checkpoints.saved_steps(run.checkpoints)[-1],
-        experiment.runtime.abstract_state.params,
-    )
+    overrides["eval"] = {"episodes": settings["episodes"]}
+    experiment = build(resolve(catalogue.find_system(settings["system"]), overrides))
+    step = checkpoints.saved_steps(run.checkpoints)[-1]
+    shapes = experiment.runtime.abstract_state.params
     params = checkpoints.restore(run.checkpoints / str(step), {"params": shapes})["params"]
     compilation.enable_cache()
-    evaluator = dataclasses.replace(
-        experiment.evaluator, mode=Mode(False, asked["greedy"], asked["search"])
-    )
+    mode = Mode(greedy=settings["greedy"], search=settings["search"])
+    evaluator = dataclasses.replace(experiment.evaluator, mode=mode)
     with contextlib.closing(evaluator), patches.for_a_run():
         seeds = jax.tree.map(fresh_seed, experiment.seeds)
         scores = evaluator.run(compilation.start(evaluator.lower(shapes)).result(), params, seeds)

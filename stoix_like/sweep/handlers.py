@@ -1,4 +1,4 @@
-"""What each kind of job does. Each imports only what it needs."""
+"""What each kind of job does. Imports are local, so that a job loads only what it needs."""
 
 from collections.abc import Sequence
 
@@ -10,10 +10,14 @@ from stoix_like.sweep.ledger import Ledger
 
 
 def perform(job: Job, ledger: Ledger, inputs: Hashes, allowed: Sequence[str]) -> None:
+    """Does a job in this process, and writes its outputs in the sweep's folder.
+
+    `inputs` has the hashes of its input files, and `allowed` names the user's modules that may be
+    imported.
+    """
     run = RunDirectory(ledger.root / job.settings.get("run", ""))
-    recorded = ledger.recorded(job, inputs)
     if job.kind == "train":
-        _train(job, ledger, run, recorded, allowed)
+        _train(job, ledger, run, ledger.recorded(job, inputs), allowed)
     elif job.kind == "evaluate":
         from stoix_like.sweep import final_evaluation
 
@@ -37,30 +41,31 @@ def perform(job: Job, ledger: Ledger, inputs: Hashes, allowed: Sequence[str]) ->
 def _train(
     job: Job, ledger: Ledger, run: RunDirectory, recorded: Hashes | None, allowed: Sequence[str]
 ) -> None:
-    """A run that was damaged is mended from its checkpoints, or else set aside and done again."""
+    """Trains or resumes a run. One that its checkpoints cannot repair is set aside and redone."""
     from stoix_like.config import catalogue
     from stoix_like.core.settings import nest_keys
     from stoix_like.experiment.run import train
     from stoix_like.storage.trees import Unreadable
 
-    asked = job.settings
-    own = {"env.name": asked["env"], "seeds": asked["seeds"], "run_dir": str(run.path)}
-    own |= {"allow": list(allowed), "cluster.detect": False}
-    grid = {f"grid.{key}": values for key, values in asked["grid"].items()}
-    overrides = nest_keys(asked["overrides"] | asked["point"] | grid | own)
-    if fault := _fault(job, ledger, run, recorded):
-        print(f"{fault} The run is kept as {ledger.set_aside(run.path)}, and starts again.")
+    settings = job.settings
+    job_keys = {"env.name": settings["env"], "seeds": settings["seeds"], "run_dir": str(run.path)}
+    job_keys |= {"allow": list(allowed), "cluster.detect": False}
+    grid = {f"grid.{key}": values for key, values in settings["grid"].items()}
+    overrides = nest_keys(settings["overrides"] | settings["point"] | grid | job_keys)
+    if damage := _damage(job, ledger, run, recorded):
+        print(f"{damage} The run is kept as {ledger.set_aside(run.path)}, and starts again.")
     ledger.forget(job)
     try:
-        train(catalogue.find_system(asked["system"]), overrides, owns_process=True)
-    except Diverged as error:  # A result like any other, for the diagnosis to tell.
+        train(catalogue.find_system(settings["system"]), overrides, owns_process=True)
+    except Diverged as error:  # Divergence is a result, which the diagnosis job reports.
         print(error)
     except Unreadable as error:
         print(f"{error}\nThe run is kept as {ledger.set_aside(run.path)}, and starts again.")
         _train(job, ledger, run, None, allowed)
 
 
-def _fault(job: Job, ledger: Ledger, run: RunDirectory, recorded: Hashes | None) -> str | None:
+def _damage(job: Job, ledger: Ledger, run: RunDirectory, recorded: Hashes | None) -> str | None:
+    """Why the run cannot be resumed, or None. Resuming deals with damaged checkpoints itself."""
     if not run.path.exists():
         return None
     now = ledger.hashes(job.outputs) if recorded else {}

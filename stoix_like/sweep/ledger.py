@@ -1,11 +1,14 @@
-"""What has been done in a sweep's folder. `ledger/<job>/` has its order, its record and its log."""
+"""Records which jobs of a sweep are done, so that a resumed sweep repeats none of them.
+
+Each job has a folder `ledger/<job id>/`. The scheduler writes `order.json` there, which says what
+to do. The worker's output goes to `log.txt`, and it ends by writing `record.json` or `error.txt`.
+"""
 
 import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from etils.epath import Path
 
@@ -16,68 +19,76 @@ from stoix_like.sweep.graph import Hashes, Job, digest
 
 @dataclass(frozen=True)
 class Ledger:
+    """Reads and writes the ledger of the sweep whose folder is `root`."""
+
     root: Path
 
     def folder(self, job_id: str) -> Path:
+        """The job's own folder in the ledger."""
         return self.root / "ledger" / job_id
 
     def log(self, job_id: str) -> Path:
+        """The file that receives all that the job prints."""
         return self.folder(job_id) / "log.txt"
 
     def write_order(self, job: Job, inputs: Hashes, allowed: Iterable[str]) -> None:
+        """Writes what a worker needs to do the job, and clears an earlier attempt's error."""
         folder = files.made(self.folder(job.id))
         order = {"job": job.to_json(), "inputs": inputs, "allow": list(allowed)}
         files.write_json(folder / "order.json", order)
         (folder / "error.txt").unlink(missing_ok=True)
 
     def read_order(self, job_id: str) -> tuple[Job, Hashes, list[str]]:
+        """The job, the hashes of its inputs, and the user's modules that it may import."""
         order = files.read_document(self.folder(job_id) / "order.json")
         return Job(**order["job"]), order["inputs"], order["allow"]
 
     def write_record(self, job: Job, inputs: Hashes) -> None:
+        """Marks the job as done, with the hashes of its inputs and outputs."""
         outputs = self.hashes(job.outputs)
         record = {"fingerprint": job.fingerprint, "inputs": digest(inputs), "outputs": outputs}
         files.write_json(self.folder(job.id) / "record.json", record)
 
     def recorded(self, job: Job, inputs: Hashes) -> Hashes | None:
-        """The outputs as they were when this very job ended, on these very inputs."""
-        record: dict[str, Any] = {}
-        with contextlib.suppress(UsageError):  # A damaged record is as good as none.
-            if (file := self.folder(job.id) / "record.json").exists():
-                record = files.read_document(file)
-        same = (record.get("fingerprint"), record.get("inputs")) == (
-            job.fingerprint,
-            digest(inputs),
-        )
-        return record["outputs"] if same and isinstance(record.get("outputs"), dict) else None
+        """The outputs' recorded hashes, if this same job has finished on these same inputs."""
+        file, record = self.folder(job.id) / "record.json", {}
+        with contextlib.suppress(UsageError):  # A damaged record counts as missing.
+            record = files.read_document(file) if file.exists() else {}
+        if record.get("fingerprint") != job.fingerprint or record.get("inputs") != digest(inputs):
+            return None
+        return record["outputs"] if isinstance(record.get("outputs"), dict) else None
 
     def intact(self, job: Job, inputs: Hashes) -> Hashes | None:
-        """Likewise, if they are still so."""
+        """The result of `recorded`, provided that the outputs have not changed since."""
         recorded = self.recorded(job, inputs)
         return recorded if recorded and recorded == self.hashes(job.outputs) else None
 
     def forget(self, job: Job) -> None:
+        """Marks the job as not done."""
         (self.folder(job.id) / "record.json").unlink(missing_ok=True)
 
     def write_error(self, job_id: str, message: str) -> None:
+        """Marks the job as failed with an error, so that the scheduler does not retry it."""
         files.write_whole(self.folder(job_id) / "error.txt", message + "\n")
 
     def error(self, job_id: str) -> str | None:
+        """The message with which the job's last attempt failed, if there is one."""
         file = self.folder(job_id) / "error.txt"
         return file.read_text().strip() if file.exists() else None
 
     def hashes(self, paths: Iterable[str]) -> Hashes:
+        """The current hash of each of these files or folders."""
         return {path: sha256(self.root / path) for path in paths}
 
     def set_aside(self, path: Path) -> Path:
-        """Moves it to `damaged/`, where nothing ever deletes it."""
-        shelf = files.made(self.root / "damaged")
-        places = (shelf / f"{path.name}-{number}" for number in itertools.count(1))
+        """Moves a run into `damaged/`, where nothing ever deletes it, and returns its new path."""
+        damaged = files.made(self.root / "damaged")
+        places = (damaged / f"{path.name}-{number}" for number in itertools.count(1))
         return path.rename(next(place for place in places if not place.exists()))
 
 
 def sha256(path: Path) -> str | None:
-    """A folder's is that of its entries' names and hashes, hidden ones aside."""
+    """The hash of a file, or of the names and hashes of a folder's entries that are not hidden."""
     if path.is_dir():
         entries = (x for x in files.children(path) if not x.name.startswith("."))
         return digest({entry.name: sha256(entry) for entry in entries})

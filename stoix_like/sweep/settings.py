@@ -1,4 +1,7 @@
-"""The keys of a sweep file. Each can also be given on the command line, which wins."""
+"""The settings of a sweep, and how they are read from its YAML file.
+
+Every key of the file can also be given on the command line, which takes precedence.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,95 +15,100 @@ from stoix_like.storage import files, typed_yaml
 
 MAX_JOBS = 30_000
 MAX_WORKERS = 4096
+_VERBATIM = ("bounds", "slurm.options")  # Keys under these keep their letter case and their dots.
 
 
 @dataclass(frozen=True)
 class Rule:
     """Settings for some of the systems and tasks. A later rule overrides an earlier one."""
 
-    systems: tuple[str, ...] = setting((), "Those that it applies to. Default: all.")
-    envs: tuple[str, ...] = setting((), "Likewise. `brax/*` is a whole suite.")
-    overrides: dict[str, Any] = free_keys("More overrides.")
-    grid: dict[str, Any] = free_keys("More of the grid.")
-    skip: bool = setting(False, "Leave these out.")
+    systems: tuple[str, ...] = setting((), "The systems that the rule covers. Default: all.")
+    envs: tuple[str, ...] = setting((), "The tasks, or `brax/*` for a suite. Default: all.")
+    overrides: dict[str, Any] = free_keys("Overrides for these systems and tasks.")
+    grid: dict[str, Any] = free_keys("Grid keys for these systems and tasks.")
+    skip: bool = setting(False, "Do not run these systems on these tasks.")
 
 
 @dataclass(frozen=True)
 class FinalEvaluation:
-    episodes: int = setting(100, "For each member, on a fresh seed.", least=1, most=MAX_EPISODES)
+    """How each member is scored after training, on a seed that training did not use."""
+
+    episodes: int = setting(
+        100, "Episodes for each member, on a fresh seed.", least=1, most=MAX_EPISODES
+    )
     greedy: bool = setting(True, "Take the policy's most likely action, or else sample it.")
-    search: bool = setting(False, "Let a system that can search do so.")
+    search: bool = setting(False, "Act by search, if the system has one.")
 
 
 @dataclass(frozen=True)
 class Workers:
-    """How many jobs of each class run at once."""
+    """How many jobs of each resource class run at once."""
 
     accelerator: int | None = setting(
         None,
-        "Training and evaluation. Default: one for each GPU, chip or else core; on Slurm 16.",
+        "Training and evaluation jobs at once. Default: one per GPU, TPU or core; on Slurm 16.",
         least=1,
         most=MAX_WORKERS,
     )
-    cpu: int = setting(2, "Diagnosis and selection.", least=1, most=MAX_WORKERS)
-    io: int = setting(1, "The report.", least=1, most=MAX_WORKERS)
+    cpu: int = setting(2, "Diagnosis and selection jobs at once.", least=1, most=MAX_WORKERS)
+    io: int = setting(1, "Report jobs at once.", least=1, most=MAX_WORKERS)
 
 
 @dataclass(frozen=True)
 class RayConfig:
-    address: str | None = setting(None, "Of a cluster, or `auto`. Default: start a local Ray.")
-    cpus: float = setting(1.0, "For each training job.", least=0)
-    gpus: float | None = setting(None, "Likewise. Default: 1 if the cluster has any.", least=0)
-    tpus: float | None = setting(None, "Chips, likewise.", least=0)
+    """The `ray.*` settings, for `engine=ray`."""
+
+    address: str | None = setting(None, "A cluster's address, or `auto`. Default: a local Ray.")
+    cpus: float = setting(1.0, "CPUs for each training job.", least=0)
+    gpus: float | None = setting(None, "GPUs per training job. Default: 1 if Ray has any.", least=0)
+    tpus: float | None = setting(None, "TPUs per training job. Default: 1 if Ray has any.", least=0)
 
 
 @dataclass(frozen=True)
 class SlurmConfig:
-    partition: str | None = setting(None, "For training jobs.")
-    cpu_partition: str | None = setting(None, "For the others. Default: the same.")
+    """The `slurm.*` settings, for `engine=slurm`."""
+
+    partition: str | None = setting(None, "The partition for training and evaluation jobs.")
+    cpu_partition: str | None = setting(None, "The partition for other jobs. Default: the same.")
     minutes: int = setting(240, "Time limit, at which a job saves and is requeued.", least=1)
-    cpus: int = setting(2, "For each training job.", least=1)
-    gpus: int = setting(0, "Likewise.", least=0)
-    options: dict[str, Any] = free_keys("For sbatch: `slurm.options.account=lab`.")
+    cpus: int = setting(2, "CPUs for each training job.", least=1)
+    gpus: int = setting(0, "GPUs for each training job.", least=0)
+    options: dict[str, Any] = free_keys("Options for sbatch, as in `slurm.options.account=lab`.")
 
 
 @dataclass(frozen=True)
 class SweepConfig:
-    systems: tuple[str, ...] = setting((), "Names, or MODULE:CLASS for your own.")
+    """Everything that a sweep file can say: what to train, how to score it and where to run it."""
+
+    systems: tuple[str, ...] = setting((), "The systems by name, or as MODULE:CLASS for your own.")
     envs: tuple[str, ...] = setting((), "Tasks, as SUITE/NAME.")
-    seeds: tuple[int, ...] = setting((0,), "Trained with all settings.", least=0, most=MAX_SEED)
+    seeds: tuple[int, ...] = setting((0,), "Seeds for each grid point.", least=0, most=MAX_SEED)
     overrides: dict[str, Any] = free_keys("Keys of the training command, for every job.")
-    grid: dict[str, Any] = free_keys("Such keys, each with a list of values to try.")
+    grid: dict[str, Any] = free_keys("Keys of the training command, each with values to try.")
     rules: tuple[Rule, ...] = setting((), "Overrides and grids for some systems or tasks.")
     max_members: int = setting(
         256, "A larger population is split along its grid.", least=1, most=MAX_MEMBERS
     )
     evaluation: FinalEvaluation = FinalEvaluation()
     bounds: dict[str, Any] = free_keys("By task, the returns that the report takes as 0 and 1.")
-    engine: Literal["local", "ray", "slurm"] = setting("local", "What runs the jobs.")
+    engine: Literal["local", "ray", "slurm"] = setting("local", "Where the jobs run.")
     workers: Workers = Workers()
-    retries: int = setting(3, "Of a job that keeps being killed without progress.", least=0)
+    retries: int = setting(3, "Retries of a job that is killed without making progress.", least=0)
     ray: RayConfig = RayConfig()
     slurm: SlurmConfig = SlurmConfig()
 
 
 @dataclass(frozen=True)
 class Invocation:
-    """What only the command line can say."""
+    """The settings that can be given only on the command line."""
 
-    run_dir: str | None = setting(
-        None, "The sweep's folder. The same command resumes it.", text=True
-    )
+    run_dir: str | None = setting(None, "The sweep's folder. Use it again to resume.", text=True)
     dry_run: bool = setting(False, "Print the plan, and write nothing.")
-    allow: tuple[str, ...] = setting((), "Modules of yours that the file may have imported.")
+    allow: tuple[str, ...] = setting((), "Your own modules that the sweep file may import.")
 
 
-# Below these, names are someone else's, and keep their letter case and their dots.
-_FOREIGN = ("bounds", "slurm.options")
-
-
-def read(text: str, typed: Mapping[str, Any]) -> SweepConfig:
-    """`text` is a path, or the name of a sweep that is shipped."""
+def read(text: str, overrides: Mapping[str, Any]) -> SweepConfig:
+    """Reads the file or the shipped sweep that `text` names, and applies `overrides` to it."""
     path, shipped = files.path_of(text), presets.shipped_sweeps()
     if not path.exists():
         if "/" in text or "." in text:
@@ -108,11 +116,10 @@ def read(text: str, typed: Mapping[str, Any]) -> SweepConfig:
         if text.lower() not in shipped:
             raise unknown("file or shipped sweep", text, sorted(shipped))
         path = files.path_of(str(shipped[text.lower()]))
-    values = _flat(typed_yaml.read(path)) | _flat(typed)
+    values = _flat(typed_yaml.read(path)) | _flat(overrides)
     rules = values.get(("rules",), [])
-    values[("rules",)] = [
-        nest_keys(_flat(x)) for x in (rules if isinstance(rules, list) else [rules])
-    ]
+    rules = rules if isinstance(rules, list) else [rules]
+    values[("rules",)] = [nest_keys(_flat(rule)) for rule in rules]
     config = parse(SweepConfig, nest_keys(values))
     for key in ("systems", "envs", "seeds"):
         if not getattr(config, key):
@@ -121,7 +128,10 @@ def read(text: str, typed: Mapping[str, Any]) -> SweepConfig:
 
 
 def _flat(values: Any) -> dict[tuple[str, ...], Any]:
-    """By path, however keys are dotted, nested or capitalised. An empty section says nothing."""
+    """The values by key path, however keys are dotted, nested or capitalised.
+
+    Empty sections are left out, and a key that is given twice is refused.
+    """
     if not isinstance(values, Mapping):
         raise UsageError(f"a rule has keys and values, and {values!r} does not.")
     flat: dict[tuple[str, ...], Any] = {}
@@ -136,11 +146,12 @@ def _flat(values: Any) -> dict[tuple[str, ...], Any]:
 
 
 def _leaves(values: Mapping, prefix: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields each value with its normalised path. `grid.network` means `grid.network.name`."""
     for key, value in values.items():
         path, rest = prefix, str(key).strip()
         while rest:
-            name, _, rest = (rest, "", "") if ".".join(path) in _FOREIGN else rest.partition(".")
-            path += (name if "kwargs" in path or ".".join(path) in _FOREIGN else name.lower(),)
+            name, _, rest = (rest, "", "") if ".".join(path) in _VERBATIM else rest.partition(".")
+            path += (name if "kwargs" in path or ".".join(path) in _VERBATIM else name.lower(),)
         if isinstance(value, Mapping):
             yield from _leaves(value, path)
         else:

@@ -1,6 +1,7 @@
-"""One job, in its own process: python -m stoix_like.sweep.worker FOLDER JOB [CORE ...]
+"""Runs one job in its own process: python -m stoix_like.sweep.worker FOLDER JOB [CORE ...]
 
-Its exit status is 0 with a record in the ledger, 1 with an error there, or 143 after saving.
+It exits with 0 after writing a record to the ledger, with 1 after writing an error there, and with
+143 if it was asked to stop and has saved.
 """
 
 import contextlib
@@ -18,8 +19,9 @@ from stoix_like.sweep.ledger import Ledger
 
 
 def work(ledger: Ledger, job_id: str) -> int:
+    """Does the job that the ledger describes, unless it is done, and returns the exit status."""
     try:
-        with Interrupts().handled(), _turn(ledger, job_id):
+        with Interrupts().handled(), _wait_for_lock(ledger, job_id):
             job, inputs, allowed = ledger.read_order(job_id)
             if not ledger.intact(job, inputs):  # A process from before a crash may have done it.
                 from stoix_like.sweep import handlers
@@ -31,15 +33,14 @@ def work(ledger: Ledger, job_id: str) -> int:
     except Exception as error:
         traceback.print_exc()
         known = isinstance(error, UsageError | RunError)
-        ledger.write_error(
-            job_id, str(error) if known else f"{type(error).__name__}: {first_line(error)}"
-        )
+        message = str(error) if known else f"{type(error).__name__}: {first_line(error)}"
+        ledger.write_error(job_id, message)
         return 1
     return 0
 
 
-def _turn(ledger: Ledger, job_id: str) -> contextlib.ExitStack:
-    """Waits for an earlier process on this job, which may still be saving."""
+def _wait_for_lock(ledger: Ledger, job_id: str) -> contextlib.ExitStack:
+    """Takes the job's lock, waiting for an earlier process that may still be saving."""
     stack = contextlib.ExitStack()
     while True:
         with contextlib.suppress(UsageError):
@@ -49,12 +50,14 @@ def _turn(ledger: Ledger, job_id: str) -> contextlib.ExitStack:
 
 
 def _stop_when_orphaned() -> None:
+    """Asks this process to save and stop once its parent dies, which closes standard input."""
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def main(root: str, job_id: str, *cores: str) -> None:
+    """Runs a job of the sweep in the folder `root`, pinned to `cores` if any are given."""
     # Slurm warns every process of a job. This one's parent then asks it to save, by SIGTERM.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     if cores and hasattr(os, "sched_setaffinity"):  # Before any library starts its threads.

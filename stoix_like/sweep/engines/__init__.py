@@ -1,1 +1,1 @@
-"""Where jobs run. An engine knows nothing of the graph."""
+"""Engines run jobs on this machine, on Ray or on Slurm. They know nothing of the graph."""

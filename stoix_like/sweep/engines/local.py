@@ -1,4 +1,4 @@
-"""Processes on this machine, each with cores of its own and at most its share of the chips."""
+"""Runs jobs as processes on this machine, each with its own cores and accelerators."""
 
 import functools
 import glob
@@ -16,28 +16,34 @@ FIRST_TPU_PORT = 8476
 
 
 class Local(Engine):
+    """The engine for `engine=local`."""
+
     @functools.cached_property
     def _chips(self) -> tuple[str, list[str]]:
         return chips()
 
     def accelerated(self) -> bool:
+        """Whether this machine has a GPU or a TPU that JAX would use."""
         return bool(self._chips[1])
 
     def open(self, ledger: Ledger, trainings: int) -> None:
+        """Divides the cores and the accelerators among the jobs that can run at once."""
         super().open(ledger, trainings)
         kind, numbers = self._chips
-        if kind == "tpu":  # A chip takes one process.
+        if kind == "tpu":  # Only one process can use a TPU chip.
             self.caps["accelerator"] = min(self.caps["accelerator"], len(numbers))
-        # Without an accelerator all classes want the same cores. With one, it must not wait.
-        seats = self.caps["accelerator"] + self.accelerated() * self.caps["cpu"]
-        self._free_cores = shares(cores(), seats)
+        # With an accelerator, CPU jobs get cores of their own, so that they never keep it idle.
+        slots = self.caps["accelerator"] + self.accelerated() * self.caps["cpu"]
+        self._free_cores = shares(cores(), slots)
         self._free_chips = shares(numbers, self.caps["accelerator"])
         self._running: dict[str, tuple[JobProcess, list[int], list[str] | None]] = {}
 
     def has_room(self) -> bool:
+        """Whether a share of the cores is free."""
         return bool(self._free_cores)
 
     def start(self, job: Job) -> None:
+        """Starts the job on a free share of the cores and, if it needs them, the accelerators."""
         job_process, own_cores = self._job_process(job), self._free_cores.pop()
         own_chips = self._free_chips.pop() if job.resource == "accelerator" else None
         if own_chips:
@@ -46,6 +52,7 @@ class Local(Engine):
         self._running[job.id] = (job_process, own_cores, own_chips)
 
     def poll(self) -> dict[str, int | None]:
+        """The exit statuses of the jobs that have ended, whose shares become free again."""
         endings: dict[str, int | None] = {}
         for job_id, (job_process, own_cores, own_chips) in list(self._running.items()):
             if (status := job_process.poll()) is not None:
@@ -57,6 +64,7 @@ class Local(Engine):
         return endings
 
     def close(self) -> None:
+        """Lets all running jobs save at the same time, and waits for them."""
         for job_process, _, _ in self._running.values():
             job_process.ask_to_stop()
         for job_process, _, _ in self._running.values():
@@ -67,7 +75,7 @@ class Local(Engine):
 
 
 def shares(things: list, count: int) -> list[list]:
-    """Equal parts. Only where there are too few things do parts have one in common."""
+    """Splits a list into `count` equal parts, which overlap only if there are too few things."""
     size = max(len(things) // count, 1)
     return [things[(part * size) % max(len(things), 1) :][:size] for part in range(count)]
 
@@ -87,13 +95,20 @@ def chips() -> tuple[str, list[str]]:
 
 
 def confining(kind: str, every: list[str], own: list[str], workers: int) -> dict[str, str]:
-    """The variables that keep a job to its `own` chips."""
+    """The environment variables that confine a job to its own accelerators.
+
+    Args:
+        kind: `gpu` or `tpu`.
+        every: The numbers of all the machine's accelerators.
+        own: The numbers of those for this job.
+        workers: How many jobs use accelerators at once.
+    """
     if kind == "gpu":
         sharing = SHARING_A_GPU if workers > len(every) else {}
         return {"CUDA_VISIBLE_DEVICES": ",".join(own), **sharing}
     if own == every:
         return {}
-    port = str(FIRST_TPU_PORT + int(own[0]))  # Any part of a host but one chip needs its shape.
+    port = str(FIRST_TPU_PORT + int(own[0]))  # One chip only: a larger part needs a topology.
     return {
         "TPU_VISIBLE_CHIPS": own[0],
         "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",

@@ -1,4 +1,4 @@
-"""Tasks on Ray: a local one, or a cluster whose nodes have this package and see the folder."""
+"""Runs jobs as tasks on a local Ray, or on a cluster whose nodes have the package and folder."""
 
 import functools
 import logging
@@ -7,45 +7,49 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoix_like.core.errors import UsageError, first_line
-from stoix_like.sweep.engines import local
-from stoix_like.sweep.engines.base import (
-    OFF_THE_ACCELERATOR,
-    SHARING_A_GPU,
-    STOPPING_SECONDS,
-    Engine,
-)
+from stoix_like.sweep.engines import base, local
 from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 
-def run_job_process(job_process: Any) -> int | None:
+def run_job_process(job_process: base.JobProcess) -> int | None:
+    """The function that Ray runs as a task. It returns the job's exit status."""
     return job_process()
 
 
 def variables_for(needs: Mapping[str, float]) -> dict[str, str]:
-    """Ray hides no GPU from a task that asks for none, and divides no GPU's memory."""
+    """The environment variables for a task that reserves these Ray resources.
+
+    Ray itself neither hides the GPUs from a task that asks for none, nor divides a GPU's memory.
+    """
     if not {"GPU", "TPU"} & set(needs):
-        return OFF_THE_ACCELERATOR
-    return SHARING_A_GPU if needs.get("GPU", 1) < 1 else {}
+        return base.OFF_THE_ACCELERATOR
+    return base.SHARING_A_GPU if needs.get("GPU", 1) < 1 else {}
 
 
-class Ray(Engine):
+class Ray(base.Engine):
+    """The engine for `engine=ray`."""
+
     def accelerated(self) -> bool:
-        asked = self.config.ray
-        if asked.gpus is not None or asked.tpus is not None:
-            return bool(asked.gpus or asked.tpus)
-        return bool({"GPU", "TPU"} & set(self._needs) if asked.address else local.chips()[1])
+        """Whether training jobs ask for a GPU or a TPU, by the settings or by what Ray has."""
+        settings = self.config.ray
+        if settings.gpus is not None or settings.tpus is not None:
+            return bool(settings.gpus or settings.tpus)
+        return bool({"GPU", "TPU"} & set(self._needs) if settings.address else local.chips()[1])
 
     def open(self, ledger: Ledger, trainings: int) -> None:
+        """Connects to Ray, and refuses jobs that a local Ray could never fit."""
         self._running: dict[Any, str] = {}
+        self._task, offered = self._ray.remote(run_job_process), self._ray.cluster_resources()
         for name, amount in self._needs.items():
-            if amount > (has := self._ray.cluster_resources().get(name, 0)) and self._is_local:
+            if amount > (has := offered.get(name, 0)) and not self.config.ray.address:
                 raise UsageError(f"a job would need {amount:g} {name}, and Ray has {has:g}.")
         super().open(ledger, trainings)
 
     def start(self, job: Job) -> None:
+        """Submits the job as a task that reserves the resources it needs."""
         needs = dict(self._needs) if job.resource == "accelerator" else {"CPU": 1}
         job_process = self._job_process(job)
         job_process.variables = variables_for(needs)
@@ -55,6 +59,7 @@ class Ray(Engine):
         self._running[task.remote(job_process)] = job.id
 
     def poll(self) -> dict[str, int | None]:
+        """The exit statuses of the tasks that have ended, with None where a node was lost."""
         ray, endings = self._ray, {}
         pending = list(self._running)
         for task in ray.wait(pending, num_returns=len(pending), timeout=0)[0] if pending else ():
@@ -69,43 +74,37 @@ class Ray(Engine):
         return endings
 
     def close(self) -> None:
+        """Cancels the running tasks, gives them time to save, and disconnects."""
         for task in self._running:
             self._ray.cancel(task)
         if tasks := list(self._running):
-            self._ray.wait(tasks, num_returns=len(tasks), timeout=STOPPING_SECONDS)
+            self._ray.wait(tasks, num_returns=len(tasks), timeout=base.STOPPING_SECONDS)
         self._ray.shutdown()
-
-    @property
-    def _is_local(self) -> bool:
-        return not self.config.ray.address
 
     @functools.cached_property
     def _ray(self) -> Any:
+        """The `ray` module, connected to the cluster or to a new local instance."""
+        address = self.config.ray.address
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        if self._is_local:
+        if not address:
             os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system: loopback only.
             options |= {"include_dashboard": False, "object_store_memory": 2**27}
         import ray
 
         try:
-            ray.init(self.config.ray.address or "local", **options)
+            ray.init(address or "local", **options)
         except (ConnectionError, ValueError) as error:
-            where = self.config.ray.address
-            raise UsageError(
-                f"ray.address={where} cannot be reached: {first_line(error)}"
-            ) from error
+            cause = first_line(error)
+            raise UsageError(f"ray.address={address} cannot be reached: {cause}") from error
         return ray
 
     @functools.cached_property
-    def _task(self) -> Any:
-        return self._ray.remote(run_job_process)
-
-    @functools.cached_property
     def _needs(self) -> dict[str, float]:
-        """Of a training job."""
-        asked = self.config.ray
-        needs = {"CPU": asked.cpus, "GPU": asked.gpus, "TPU": asked.tpus}
-        if asked.gpus is None and asked.tpus is None and (asked.address or local.chips()[1]):
+        """The Ray resources that a training job reserves."""
+        settings = self.config.ray
+        needs = {"CPU": settings.cpus, "GPU": settings.gpus, "TPU": settings.tpus}
+        unspecified = settings.gpus is None and settings.tpus is None
+        if unspecified and (settings.address or local.chips()[1]):
             offered = self._ray.cluster_resources()
             needs |= {"TPU": 1} if "TPU" in offered else {"GPU": 1 if "GPU" in offered else 0}
         return {name: amount for name, amount in needs.items() if amount}

@@ -1,4 +1,4 @@
-"""Jobs on Slurm, through submitit. They outlive a killed coordinator, and the next adopts them."""
+"""Runs jobs on Slurm through submitit. If the coordinator is killed, the next one adopts them."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,15 @@ from stoix_like.sweep.graph import Job
 from stoix_like.sweep.ledger import Ledger
 
 DEFAULT_WORKERS = 16
-QUEUE_SECONDS = 10.0  # Between questions to Slurm, whose controller is shared.
-WARNING_SECONDS = 90  # Before the time limit, in which to save.
+QUEUE_SECONDS = 10.0  # Between calls of squeue, since Slurm's controller is shared.
+WARNING_SECONDS = 90  # How long before its time limit a job is told to save.
 MAX_REQUEUES = 10_000
 
 
 @dataclass
 class Requeued:
+    """A job that saves and goes back into the queue when it reaches its time limit."""
+
     job_process: JobProcess
 
     def __call__(self) -> int | None:
@@ -37,11 +39,15 @@ class Requeued:
 
 
 class Slurm(Engine):
+    """The engine for `engine=slurm`."""
+
     def accelerated(self) -> bool:
-        asked = self.config.slurm
-        return bool(asked.gpus) or any(_is_for_gpus(*option) for option in asked.options.items())
+        """Whether the settings ask Slurm for GPUs."""
+        slurm = self.config.slurm
+        return bool(slurm.gpus) or any(_is_for_gpus(*option) for option in slurm.options.items())
 
     def open(self, ledger: Ledger, trainings: int) -> None:
+        """Checks that Slurm can be used from here, and reads its queue."""
         if not shutil.which("sbatch"):
             raise UsageError("engine=slurm needs sbatch, and this machine has none.")
         if files.is_remote(ledger.root):
@@ -51,9 +57,10 @@ class Slurm(Engine):
         self._queue, self._asked_at = _queued() or set(), time.monotonic()
 
     def start(self, job: Job) -> None:
+        """Submits the job, or adopts it if an earlier coordinator's submission is still queued."""
         folder = files.absolute(self.ledger.folder(job.id) / "slurm")
-        note = files.made(folder) / "job_id"
-        if note.exists() and (number := note.read_text()) in self._queue:
+        id_file = files.made(folder) / "job_id"
+        if id_file.exists() and (number := id_file.read_text()) in self._queue:
             adopted: Any = submitit.SlurmJob(folder, number)
             if not adopted.paths.result_pickle.exists():
                 self._running[job.id] = adopted
@@ -64,11 +71,15 @@ class Slurm(Engine):
             self._running[job.id] = submitted = executor.submit(Requeued(self._job_process(job)))
         except RuntimeError as error:
             raise RunError(f"Slurm refused {job.id}: {first_line(error)}") from error
-        files.write_whole(note, submitted.job_id)
+        files.write_whole(id_file, submitted.job_id)
         self._queue.add(submitted.job_id)
 
     def poll(self) -> dict[str, int | None]:
-        """By squeue, since submitit's own sacct needs an accounting database."""
+        """The exit statuses of the jobs that have ended, with None where there is no result.
+
+        It asks squeue, because submitit's own polling uses sacct, which needs an accounting
+        database.
+        """
         if time.monotonic() - self._asked_at > QUEUE_SECONDS:
             queued, self._asked_at = _queued(), time.monotonic()
             self._queue = self._queue if queued is None else queued
@@ -85,6 +96,7 @@ class Slurm(Engine):
         return endings
 
     def close(self) -> None:
+        """Cancels the jobs that are queued or running."""
         if numbers := [submitted.job_id for submitted in self._running.values()]:
             _cancel(*numbers)
 
@@ -92,20 +104,21 @@ class Slurm(Engine):
         return DEFAULT_WORKERS
 
     def _parameters(self, job: Job) -> dict[str, Any]:
-        asked, training = self.config.slurm, job.resource == "accelerator"
+        """The job's options for sbatch. Only training and evaluation jobs ask for GPUs."""
+        slurm, training = self.config.slurm, job.resource == "accelerator"
         options = {
-            name.replace("-", "_"): value  # As submitit spells its own, which these then replace.
-            for name, value in asked.options.items()
+            name.replace("-", "_"): value  # Spelt like submitit's defaults, to replace them.
+            for name, value in slurm.options.items()
             if value is not False and (training or not _is_for_gpus(name, value))
         }
         return {
             "job_name": job.id,
-            "partition": asked.partition if training else asked.cpu_partition or asked.partition,
-            "time": asked.minutes,
+            "partition": slurm.partition if training else slurm.cpu_partition or slurm.partition,
+            "time": slurm.minutes,
             "ntasks_per_node": 1,
-            "cpus_per_task": asked.cpus if training else 1,
-            "gpus_per_node": asked.gpus if training and asked.gpus else None,
-            "signal_delay_s": min(WARNING_SECONDS, 20 * asked.minutes),
+            "cpus_per_task": slurm.cpus if training else 1,
+            "gpus_per_node": slurm.gpus if training and slurm.gpus else None,
+            "signal_delay_s": min(WARNING_SECONDS, 20 * slurm.minutes),
             "additional_parameters": {"requeue": True, **options},
         }
 
