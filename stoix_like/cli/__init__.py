@@ -1,1 +1,1 @@
-"""The command line: the only layer that knows Hydra and exit statuses."""
+"""The command line. It is the only layer that knows about Hydra and exit statuses."""

@@ -15,6 +15,11 @@ FAILED, MISUSED, SIGNALLED = 1, 2, 128
 
 
 def status_of(command: Callable[[], object]) -> int:
+    """Runs a command, prints its error if it fails, and returns the exit status.
+
+    The status is 0 on success, 1 for a failure, 2 for a mistake in the arguments, and 128 plus the
+    signal's number after a signal.
+    """
     try:
         with Interrupts().handled():
             command()
@@ -33,13 +38,14 @@ def status_of(command: Callable[[], object]) -> int:
 
 
 def run_and_exit(command: Callable[[], object]) -> NoReturn:
+    """Runs a command, leaves the cluster if it did not succeed, and ends the process."""
     status = status_of(command)
-    cluster = sys.modules.get("stoix_like.platform.cluster")  # Unless loaded, none was joined.
+    cluster = sys.modules.get("stoix_like.platform.cluster")  # Imported only to join a cluster.
     stranded = status and cluster and cluster.leave(patiently=status != FAILED)
     # Python can crash if it shuts down around a running compiler.
     if stranded or background_work_remains():
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
-    gc.freeze()  # Or Python would spend a second or two collecting garbage as it shuts down.
+    gc.freeze()  # Otherwise Python would spend a second or two collecting garbage as it shuts down.
     sys.exit(status)

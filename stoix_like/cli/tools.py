@@ -1,4 +1,4 @@
-"""`stoix-like VERB ...`, which is also `python -m stoix_like VERB ...`."""
+"""The command `stoix-like VERB ...`, which is also `python -m stoix_like VERB ...`."""
 
 import contextlib
 import dataclasses
@@ -7,14 +7,13 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import stoix_like
 from stoix_like.cli.exit import run_and_exit
 from stoix_like.core.errors import RunError, UsageError, unknown
 from stoix_like.core.settings import parse, setting
 
-# A verb is a module in `cli.verbs` with `PATHS`, `Options`, `run(paths, typed)` and `show(result)`.
 VERBS = {
     "evaluate": "Score a policy, and film it.",
     "inspect": "List the arrays of any Orbax checkpoint.",
@@ -33,10 +32,12 @@ verb's keys. To train: python -m systems.mpo env=gymnax/cartpole"""
 
 
 def main() -> NoReturn:
+    """The entry point of `stoix-like`."""
     run_and_exit(lambda: run(sys.argv[1:]))
 
 
 def run(words: Sequence[str]) -> None:
+    """Runs the command whose arguments are `words`, and raises if it fails."""
     if not words:
         raise UsageError(f"name a verb: {', '.join(VERBS)}. See stoix-like --help.")
     if words[0] in ("--help", "-h"):
@@ -50,30 +51,25 @@ def run(words: Sequence[str]) -> None:
 
 
 def _run_verb(name: str, words: Sequence[str]) -> None:
+    """Parses a verb's paths and keys, runs it, and prints its result as text or as JSON."""
     from stoix_like.cli import arguments
 
     verb = importlib.import_module(f"stoix_like.cli.verbs.{name}")
     as_json = setting(False, "Print one JSON object, and nothing else, on standard output.")
-    keys = dataclasses.make_dataclass(
-        "Keys", [("json", bool, as_json)], bases=(verb.Options,), frozen=True
-    )
+    fields = [("json", bool, as_json)]
+    schema = dataclasses.make_dataclass("Keys", fields, bases=(verb.Options,), frozen=True)()
     if "--help" in words or "-h" in words:
-        print(
-            f"Usage: stoix-like {name} {verb.PATHS} [KEY=VALUE ...]\n\n{arguments.listing(keys())}"
-        )
+        print(f"Usage: stoix-like {name} {verb.PATHS} [KEY=VALUE ...]\n")
+        print(arguments.listing(schema))
         return
-    paths = [
-        word
-        for word in words
-        if "=" not in word or "://" in word.partition("=")[0] or os.path.exists(word)
-    ]
+    paths = [x for x in words if "=" not in x or "://" in x.partition("=")[0] or os.path.exists(x)]
     if not paths or (paths[1:] and not verb.PATHS.endswith("...")):
         wanted = verb.PATHS if verb.PATHS.endswith("...") else f"one {verb.PATHS}"
         raise UsageError(f"{name} takes {wanted}, then KEY=VALUE. See stoix-like {name} --help.")
-    overrides = arguments.parse_options([word for word in words if word not in paths], keys())
-    options: Any = parse(keys, overrides)
+    overrides = arguments.parse_options([word for word in words if word not in paths], schema)
+    options = parse(type(schema), overrides)
     with _stdout_to_stderr():
-        result = verb.run(paths, {key: value for key, value in overrides.items() if key != "json"})
+        result = verb.run(paths, options, overrides)
     for note in result["notes"]:
         print(f"note: {note}", file=sys.stderr)
     if options.json:
@@ -87,7 +83,7 @@ def _run_verb(name: str, words: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """At the level of the file descriptor too, as some libraries print from C."""
+    """Redirects standard output, and its file descriptor too, as some libraries print from C."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -1,8 +1,7 @@
-"""`stoix-like evaluate`."""
+"""`stoix-like evaluate` scores a saved policy, and can film it."""
 
 from typing import Any
 
-from stoix_like.core.settings import parse
 from stoix_like.platform.terminal import Console, score
 from stoix_like.policies.evaluation import evaluate
 from stoix_like.policies.request import EvaluateRequest
@@ -10,11 +9,13 @@ from stoix_like.policies.request import EvaluateRequest
 PATHS, Options = "PATH", EvaluateRequest
 
 
-def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
-    return evaluate(paths[0], parse(Options, overrides))
+def run(paths: list[str], options: EvaluateRequest, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Plays the policy's episodes, and returns their returns and lengths."""
+    return evaluate(paths[0], options)
 
 
 def show(result: dict[str, Any]) -> None:
+    """Prints the mean return with its interval, and how the episodes were played."""
     returns, lengths, interval = result["returns"], result["lengths"], result["interval"]
     actions = "greedy" if result["greedy"] else "sampled"
     rows = {

@@ -1,4 +1,4 @@
-"""`stoix-like inspect`."""
+"""`stoix-like inspect` lists the arrays of any Orbax checkpoint."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from stoix_like.core.errors import UsageError
-from stoix_like.core.settings import parse, setting
+from stoix_like.core.settings import setting
 from stoix_like.platform import cpu
 from stoix_like.policies.readers import opening
 from stoix_like.policies.request import Request
@@ -19,14 +19,17 @@ PATHS = "PATH"
 
 @dataclass(frozen=True)
 class Options:
+    """The keys of `stoix-like inspect`."""
+
     checkpoint: str | None = setting(
-        None, "Of a run: `last` (the default), `best` or a step.", text=True
+        None, "Which of a run's checkpoints: `last` (the default), `best` or a step.", text=True
     )
 
 
-def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Finds the checkpoint that the path and the options name, and describes its arrays."""
     cpu.skip_absent_tpu()
-    path, request = opening.existing(paths[0]), Request(parse(Options, overrides).checkpoint)
+    path, request = opening.existing(paths[0]), Request(options.checkpoint)
     directory = RunDirectory(path)
     if directory.member(0).path.exists():
         raise UsageError(f"each member has its own checkpoints: inspect {directory.member(0).path}")
@@ -42,7 +45,7 @@ def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    """Each line has a whole path, so that it can be searched for."""
+    """Prints a line for each array, with its whole path so that it can be searched for."""
     items = itertools.groupby(result["leaves"], lambda leaf: leaf["item"])
     for tree, (_, group) in zip(result["trees"], items, strict=False):
         leaves = list(group)

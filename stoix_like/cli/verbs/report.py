@@ -1,9 +1,9 @@
-"""`stoix-like report`."""
+"""`stoix-like report` makes a page, figures and tables from runs and sweeps."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from stoix_like.core.settings import parse, setting
+from stoix_like.core.settings import setting
 from stoix_like.platform.terminal import Console
 from stoix_like.report import writing
 from stoix_like.storage import files, typed_yaml
@@ -13,21 +13,22 @@ PATHS = "DIR..."
 
 @dataclass(frozen=True)
 class Options:
-    out: str = setting(
-        "report", "The folder to write. An earlier report there is replaced.", text=True
-    )
+    """The keys of `stoix-like report`."""
+
+    out: str = setting("report", "The folder to write, replacing any report there.", text=True)
     bounds: str | None = setting(
         None, "A YAML file of `TASK: [LOW, HIGH]`, the returns to take as 0 and 1.", text=True
     )
 
 
-def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
-    options = parse(Options, overrides)
+def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Writes the report, and returns its files and each system's normalised IQM."""
     bounds = typed_yaml.read(files.path_of(options.bounds)) if options.bounds else {}
     return writing.write(list(map(files.path_of, paths)), files.path_of(options.out), bounds)
 
 
 def show(result: dict[str, Any]) -> None:
+    """Prints how the runs ended, each system's IQM and the files that were written."""
     aggregates = (
         f"{system} {x['iqm']:.2f} ({x['interval'][0]:.2f} to {x['interval'][1]:.2f})"
         for system, x in result["aggregates"].items()
@@ -38,6 +39,5 @@ def show(result: dict[str, Any]) -> None:
         "page": f"{result['out']}/report.html",
         "also": ", ".join(name for name in result["files"] if not name.endswith((".html", ".pdf"))),
     }
-    Console().table(
-        "The report, with every figure also as a PDF", {k: x for k, x in rows.items() if x}
-    )
+    rows = {name: text for name, text in rows.items() if text}
+    Console().table("The report, with every figure also as a PDF", rows)

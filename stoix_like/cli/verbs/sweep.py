@@ -1,11 +1,9 @@
-"""`stoix-like sweep`."""
+"""`stoix-like sweep` runs or resumes the benchmark that a file describes."""
 
-import dataclasses
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from stoix_like.core.settings import parse
 from stoix_like.platform.terminal import Console, score
 from stoix_like.report.results import in_words
 from stoix_like.sweep import coordinator, settings
@@ -17,19 +15,20 @@ MAX_LISTED = 20
 
 @dataclass(frozen=True)
 class Options(SweepConfig, Invocation):
-    pass
+    """The keys of `stoix-like sweep`: those of the file, and those of this invocation."""
 
 
-def run(paths: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
-    own = [field.name for field in dataclasses.fields(Invocation)]
-    asked = parse(Invocation, {key: x for key, x in overrides.items() if key in own})
+def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Runs the sweep. Its result has an `error` if a job failed or a member diverged."""
+    own = ["json", *(field.name for field in fields(Invocation))]
     config = settings.read(paths[0], {key: x for key, x in overrides.items() if key not in own})
-    result = coordinator.sweep(config, asked, lambda text: print(text, file=sys.stderr, flush=True))
-    faults = [] if asked.dry_run else _faults(result)
+    result = coordinator.sweep(config, options, lambda x: print(x, file=sys.stderr, flush=True))
+    faults = [] if options.dry_run else _faults(result)
     return result | {"notes": [], "error": " ".join(faults) or None}
 
 
 def show(result: dict[str, Any]) -> None:
+    """Prints the plan after a dry run, and otherwise how the jobs ended and what was selected."""
     if "jobs" in result:
         _show_plan(result)
         return
@@ -40,11 +39,12 @@ def show(result: dict[str, Any]) -> None:
         + f" with {in_words(x['settings'])}" * bool(x["settings"])
         for x in result["selected"]
     )
+    failed = [f"{x['id']}: {x['error']}\n  see {x['log']}" for x in result["failed"]]
     rows = {
         "jobs": counts,
-        "failed": _some([f"{x['id']}: {x['error']}\n  see {x['log']}" for x in result["failed"]]),
+        "failed": _abridged(failed),
         "diagnosed": found and f"{found} (members; see each run's failure_report.json)",
-        "selected": _some(list(best)),
+        "selected": _abridged(list(best)),
         "report": result["report"],
     }
     Console().table(f"The sweep in {result['run_dir']}", {k: x for k, x in rows.items() if x})
@@ -63,13 +63,14 @@ def _show_plan(plan: dict[str, Any]) -> None:
 
 
 def _faults(result: dict[str, Any]) -> list[str]:
-    counts, diverged = result["counts"], result["findings"].get("divergence", 0)
-    failed = (
-        f"{counts['failed']:,} jobs failed, and {counts['skipped']:,} that needed them did not run."
-    )
-    return [failed] * bool(counts["failed"]) + [f"{diverged:,} members diverged."] * bool(diverged)
+    failed, skipped, faults = result["counts"]["failed"], result["counts"]["skipped"], []
+    if failed:
+        faults.append(f"{failed:,} jobs failed, and {skipped:,} that needed them did not run.")
+    if diverged := result["findings"].get("divergence"):
+        faults.append(f"{diverged:,} members diverged.")
+    return faults
 
 
-def _some(lines: list[str]) -> str:
+def _abridged(lines: list[str]) -> str:
     more = [f"and {len(lines) - MAX_LISTED:,} more"] if lines[MAX_LISTED:] else []
     return "\n".join(lines[:MAX_LISTED] + more)
