@@ -1,5 +1,6 @@
 """Tests run on four CPU devices, and share one compilation cache with their subprocesses."""
 
+import gc
 import os
 import tempfile
 from importlib import metadata
@@ -17,6 +18,8 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder.
     _cache = tempfile.TemporaryDirectory(prefix="stoix-like-tests-")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+
+gc.set_threshold(100_000)  # As the command does.
 
 pytest.register_assert_rewrite("tests.support")
 

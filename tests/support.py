@@ -17,6 +17,7 @@ import orbax.checkpoint as ocp
 
 from stoix_like.cli import tools
 from stoix_like.cli import train as train_command
+from stoix_like.cli.arguments import parse_options
 from stoix_like.cli.exit import status_of
 from stoix_like.config import catalogue
 from stoix_like.config.schema import ActorsConfig, EnvConfig
@@ -28,9 +29,11 @@ from stoix_like.core.system import Mode, NetworkConfig, System
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
 from stoix_like.experiment.run import run as run_experiment
+from stoix_like.experiment.run import train as train_system
 from stoix_like.platform import patches, placement
 from stoix_like.runtime import factory
 from stoix_like.runtime.base import MAX_ITERATIONS
+from tests.sharing import shared_programs
 
 ROOT = Path(__file__).parents[1]
 REFERENCE_PATHS = (ROOT / "tests/data/reference_paths.txt").read_text().splitlines()
@@ -68,9 +71,9 @@ def built(system, overrides, devices=None):
     return build(resolve(system, overrides, devices))
 
 
-def train(system, overrides, devices=1):
+def train(system, overrides, devices=1, shared=True):
     """A whole run on the first few devices. Gives its folder."""
-    with patches.for_a_run():
+    with shared_programs() if shared else contextlib.nullcontext(), patches.for_a_run():
         return run_experiment(built(system, overrides, jax.devices()[:devices])).path
 
 
@@ -161,10 +164,18 @@ def assert_same_bits(first, second):
 
 def command(name, *words):
     """The exit status of `python -m systems.NAME`, run in this process."""
-    return status_of(lambda: train_command.run(catalogue.find_system(name), words))
+    with shared_programs():
+        return status_of(lambda: train_command.run(catalogue.find_system(name), words))
+
+
+def run_status(name, *words):
+    """As `command`, for KEY=VALUE words alone. It skips Hydra, which is half of a tiny run."""
+    with shared_programs():
+        return status_of(lambda: train_system(catalogue.find_system(name), parse_options(words)))
 
 
 mpo_command = functools.partial(command, "mpo")
+mpo_run = functools.partial(run_status, "mpo")
 
 
 def scores(capsys, *words):
@@ -221,6 +232,16 @@ def copy_of(fixture, name=None):
 def edit(file, old, new):
     assert old in Path(file).read_text()
     Path(file).write_text(Path(file).read_text().replace(old, new))
+
+
+def contents(folder):
+    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
+def cut_short(checkpoint):
+    for file, data in contents(checkpoint / "state").items():
+        if file.parent.name == "d":
+            (checkpoint / "state" / file).write_bytes(data[: len(data) // 2])
 
 
 def is_alive(process_id):

@@ -22,6 +22,7 @@ from tests.support import (
     launch,
     lines,
     mpo_command,
+    mpo_run,
     saved_state,
     scores,
     steps_saved,
@@ -90,8 +91,8 @@ def test_actors_on_a_device_of_their_own_and_their_waits(capsys):
 
 def test_an_environment_that_cannot_be_restored_is_said_to_start_anew(capsys):
     words = [*SMALL, "env.kwargs.fault=drift", "actors.workers=0", "run_dir=run"]
-    assert mpo_command(*words, "total_steps=128") == 0
-    assert mpo_command(*words) == 0
+    assert mpo_run(*words, "total_steps=128") == 0
+    assert mpo_run(*words) == 0
     assert "not deterministic given a seed" in capsys.readouterr().err
     assert info("run")["step"] == 320
 
@@ -113,7 +114,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_a_good_checkpoint(
     fault, told, capsys, monkeypatch
 ):
     monkeypatch.setenv("WALK_FAULT", fault)
-    assert mpo_command(*WATCHED, *["actors.timeout=6"] * (fault == "hang")) == 1
+    assert mpo_run(*WATCHED, *["actors.timeout=6"] * (fault == "hang")) == 1
     assert told in capsys.readouterr().err
     assert (info("run")["status"], steps_saved("run")) == ("failed", [64])
     assert len(processes()) >= 2
@@ -121,7 +122,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_a_good_checkpoint(
 
     if fault == "crash":
         monkeypatch.delenv("WALK_FAULT")
-        assert mpo_command(*WATCHED) == mpo_command(*WATCHED, "run_dir=whole") == 0
+        assert mpo_run(*WATCHED) == mpo_run(*WATCHED, "run_dir=whole") == 0
         assert_same_bits(saved_state("run"), saved_state("whole"))
 
 
@@ -129,7 +130,7 @@ def test_a_fault_ends_the_run_with_its_cause_and_a_good_checkpoint(
     ("fault", "told"), [("throw", "in throw"), ("spoil", "observation is nan at step 96")]
 )
 def test_a_fault_in_this_process_is_explained_too(fault, told, capsys):
-    assert mpo_command(*WATCHED, "actors.workers=0", f"env.kwargs.fault={fault}") == 1
+    assert mpo_run(*WATCHED, "actors.workers=0", f"env.kwargs.fault={fault}") == 1
     assert told in capsys.readouterr().err
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import bucket
-from tests.support import FIXTURES, TINY, finish, launch, mpo_command, untimed_lines
+from tests.support import FIXTURES, TINY, finish, launch, mpo_run, untimed_lines
 
 SCRIPT = """
 import json, sys
@@ -43,8 +43,8 @@ def test_a_run_lives_resumes_and_exports_in_a_bucket(monkeypatch):
     assert found["files"] == [
         *("checkpoints", "config.yaml", "learning_curve.png", "metrics.jsonl", "run.json")
     ]
-    assert mpo_command(*words, "run_dir=local", "total_steps=192") == 0
-    assert mpo_command(*words, "run_dir=local") == 0
+    assert mpo_run(*words, "run_dir=local", "total_steps=192") == 0
+    assert mpo_run(*words, "run_dir=local") == 0
     Path("metrics.jsonl").write_text(found["lines"])
     assert untimed_lines(".") == untimed_lines("local")
 

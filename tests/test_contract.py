@@ -118,6 +118,15 @@ def short_run(name, suite, continuous, folder, steps, devices):
     return support.train(find_system(name), overrides, devices)
 
 
+def steps_taken(suite, folder, state):
+    """By the environments' own counters, or by the lengths of the ended and the open episodes."""
+    if suite == ANAKIN:
+        return state["env_state"]["env_state"]["probe_env_state"].sum()
+    logged = [line for line in support.lines(folder) if line.get("train/episodes")]
+    ended = sum(round(line["train/episodes"] * line["train/length"]) for line in logged)
+    return ended + state["timestep"]["observation"]["step_count"].sum()
+
+
 @cases(("spo", ANAKIN, False), ("mpo", SEBULBA, True))
 def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
     name, suite, continuous
@@ -131,7 +140,7 @@ def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
     states = [saved_state(folder) for folder in (whole, alone)]
     for folder, state in zip((whole, alone), states, strict=True):
         assert support.lines(folder)[-1]["step"] == 320  # Rollouts of 64.
-        assert suite == SEBULBA or state["env_state"]["env_state"]["probe_env_state"].sum() == 320
+        assert steps_taken(suite, folder, state) == 320
     assert len({int(state["opt_states"]["ac_opt_state"][1][0]["count"]) for state in states}) == 1
     assert jax.tree.map(np.shape, states[0]) == jax.tree.map(np.shape, states[1])
 

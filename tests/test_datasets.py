@@ -20,6 +20,7 @@ from tests.support import (
     command,
     lines,
     mpo_command,
+    mpo_run,
     saved_state,
     scores,
     tool_command,
@@ -93,11 +94,11 @@ def test_a_gymnasium_tasks_episodes_act_as_the_policy_does_and_are_never_overwri
 def test_mixing_resumes_exactly_keeps_the_datas_statistics_and_notices_other_data(capsys):
     dataset = record(FIXTURES / "spo", "episodes=6")
     words = [*TINY, "dataset=group/recorded-v0", "dataset.fraction=0.6", "anneal_steps=320"]
-    assert mpo_command(*words, "run_dir=whole") == 0
+    assert mpo_run(*words, "run_dir=whole") == 0
     assert "4 windows in each batch" in capsys.readouterr().out
     assert {"loss/imitation", "loss/policy", "time/loader_wait_s"} <= set(lines("whole")[0])
-    assert mpo_command(*words, "total_steps=128", "run_dir=run") == 0
-    assert mpo_command("total_steps=320", "run_dir=run") == 0
+    assert mpo_run(*words, "total_steps=128", "run_dir=run") == 0
+    assert mpo_run("total_steps=320", "run_dir=run") == 0
     assert_same_bits(saved_state("run"), saved_state("whole"))
     assert untimed_lines("run") == untimed_lines("whole")
 
@@ -109,7 +110,7 @@ def test_mixing_resumes_exactly_keeps_the_datas_statistics_and_notices_other_dat
     )
 
     record(FIXTURES / "spo", "episodes=6", "seed=9", "overwrite=true")
-    assert mpo_command("total_steps=640", "run_dir=run") == 2
+    assert mpo_run("total_steps=640", "run_dir=run") == 2
     assert "not the data that this run has learnt from" in capsys.readouterr().err
 
 
@@ -133,7 +134,7 @@ def test_offline_it_beats_its_data_where_cloning_copies_it(capsys):
 @pytest.mark.slow
 def test_action_masks_are_recorded_and_heeded():
     words = [*TINY, "env=probe/masked", "total_steps=32"]
-    assert mpo_command(*words, "run_dir=run") == 0
+    assert mpo_run(*words, "run_dir=run") == 0
     for x in record("run", "episodes=3", "greedy=false"):
         assert list(x.infos["action_mask"].sum(1)) == [2, 2, 2, 3]
     overrides = {"env": "probe/masked", "dataset": "group/recorded-v0"}
@@ -145,8 +146,8 @@ def test_action_masks_are_recorded_and_heeded():
 def test_a_population_mixes_as_each_member_would_alone():
     record(FIXTURES / "spo", "episodes=6")
     words = [*TINY, "dataset=group/recorded-v0"]
-    assert mpo_command(*words, "num_seeds=3", "run_dir=both") == 0
-    assert mpo_command(*words, "seed=1", "run_dir=one") == 0
+    assert mpo_run(*words, "num_seeds=3", "run_dir=both") == 0
+    assert mpo_run(*words, "seed=1", "run_dir=one") == 0
     for ours, theirs in zip(
         *(jax.tree.leaves(saved_state(x)) for x in ("both", "one")), strict=True
     ):
@@ -189,7 +190,7 @@ def test_every_space_goes_from_minaris_collector_through_the_actors_and_back(see
         "network.channels=[4]",
     ]
     words += [f"env.kwargs.seen={seen}", f"env.kwargs.played={played}", "network.critic_head=[8]"]
-    assert mpo_command(*words, more, "dataset=random-v0", "total_steps=128", "run_dir=run") == 0
+    assert mpo_run(*words, more, "dataset=random-v0", "total_steps=128", "run_dir=run") == 0
     for x in record("run", "episodes=8", "allow=tests.tasks"):
         first = jax.tree.leaves(jax.tree.map(lambda x: x[0], x.observations))
         shown = [jax.tree.leaves(env.shown(sign)) for sign in (0, 1)]

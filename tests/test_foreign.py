@@ -10,7 +10,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stoix_like import load_policy
-from tests.support import REFERENCE_PATHS, TINY, mpo_command, saved_state, scores, tool_command
+from tests.support import (
+    REFERENCE_PATHS,
+    TINY,
+    mpo_run,
+    saved_state,
+    scores,
+    tool_command,
+)
 
 VIEWS = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
 BALANCING = np.float32([0.1, 0.5, 6, 1.5])  # Push right where its product with a view is positive.
@@ -105,7 +112,7 @@ def test_it_needs_the_right_task(words, told, capsys):
 def test_a_run_starts_from_it(write, path):
     write("theirs")
     words = [word for word in TINY if not word.startswith("network.torso")]
-    assert mpo_command(*words, f"init_from={path}", "total_steps=32", "run_dir=run") == 0
+    assert mpo_run(*words, f"init_from={path}", "total_steps=32", "run_dir=run") == 0
     head = saved_state("run")["params"]["ac_params"]["params"]["action_head"]
     assert_array_equal(head["Dense_0"]["kernel"], np.eye(5, 2))
     assert_array_equal(load_policy("run")(VIEWS), VIEWS @ BALANCING > 0)

@@ -2,13 +2,16 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
+import yaml
 
 import stoix_like
-from stoix_like.config.catalogue import SYSTEMS
+from stoix_like.config.catalogue import SYSTEMS, find_system
 from tests.support import (
     FIXTURES,
+    assert_same_bits,
     command,
     copy_of,
     edit,
@@ -17,6 +20,8 @@ from tests.support import (
     saved_state,
     scores,
     tool_command,
+    train,
+    untimed_lines,
 )
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -42,6 +47,19 @@ def test_it_resumes(name, capsys):
     assert (info(run)["status"], info(run)["step"]) == ("finished", 384)
     assert lines(run)[:-2] == lines(FIXTURES / name)
     assert gradient_steps(run) > gradient_steps(FIXTURES / name)
+
+
+@pytest.mark.parametrize("name", ["vmpo", "ppo"])
+def test_an_on_policy_run_with_its_settings_resumes_exactly(name):
+    """V-MPO has memory and a JAX task, and PPO has actors. The test above compiles for both."""
+    settings = yaml.safe_load((FIXTURES / name / "config.yaml").read_text())
+    for folder, steps in (("whole", 256), ("parts", 128), ("parts", 256)):
+        changed = {"run_dir": folder, "total_steps": steps, "checkpoint": {"every_steps": 128}}
+        train(find_system(name), settings | changed, devices=4)
+    assert_same_bits(saved_state("parts"), saved_state("whole"))
+    assert untimed_lines("parts") == untimed_lines("whole")
+    moved = [saved_state("whole", step)["params"] for step in (128, 256)]
+    assert not all(jax.tree.leaves(jax.tree.map(np.array_equal, *moved)))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tests.support import (
     launch,
     lines,
     mpo_command,
+    mpo_run,
     saved_state,
     steps_saved,
     tool_command,
@@ -41,7 +42,7 @@ def pair(*words, second=(), **options):
 
 
 def assert_agrees_with_one_process(*words):
-    assert mpo_command(*TINY, *words, "run_dir=one") == 0
+    assert mpo_run(*TINY, *words, "run_dir=one") == 0
     for ours, theirs in zip(
         *(jax.tree.leaves(saved_state(x)) for x in ("run", "one")), strict=True
     ):
@@ -63,7 +64,7 @@ def test_two_processes_agree_with_one_save_together_and_resume_on_one():
     assert [finish(x)[0] for x in (first, second)] == [143, 143]
     step = steps_saved("run")[-1]
     assert (info("run")["status"], info("run")["step"]) == ("interrupted", step)
-    assert mpo_command("run_dir=run", f"total_steps={step + 64}") == 0
+    assert mpo_run("run_dir=run", f"total_steps={step + 64}") == 0
     assert (info("run")["processes"], lines("run")[-1]["step"]) == (1, step + 64)
 
 
@@ -75,7 +76,7 @@ def test_when_one_is_killed_the_other_exits_and_the_run_resumes(victim):
     both[victim].kill()
     assert [finish(x, timeout=60)[0] != 0 for x in both] == [True, True]
     step = steps_saved("run")[-1]
-    assert mpo_command("run_dir=run", f"total_steps={step + 64}") == 0
+    assert mpo_run("run_dir=run", f"total_steps={step + 64}") == 0
     assert info("run")["step"] == step + 64
 
 
@@ -102,14 +103,14 @@ def test_damage_in_one_processs_shard_sends_both_to_the_older_checkpoint():
 
 @pytest.mark.slow
 def test_each_process_reads_its_share_of_a_dataset_and_resumes_exactly():
-    assert mpo_command(*TINY, "run_dir=teacher") == 0
+    assert mpo_run(*TINY, "run_dir=teacher") == 0
     assert tool_command("record", "teacher", "dataset=shown-v0", "episodes=9") == 0
     words = ["dataset=shown-v0", "dataset.statistics=quantiles"]
     for more in ("total_steps=128", "total_steps=320", "run_dir=unbroken"):
         assert [finish(x)[0] for x in pair(*words, more)] == [0, 0]
     assert_same_bits(saved_state("run"), saved_state("unbroken"))
-    assert mpo_command("run_dir=run", "total_steps=384") == 0  # On one, with the same checksum.
-    assert mpo_command(*TINY, *words, "run_dir=one") == 0
+    assert mpo_run("run_dir=run", "total_steps=384") == 0  # On one, with the same checksum.
+    assert mpo_run(*TINY, *words, "run_dir=one") == 0
     ours, theirs = (saved_state(x)["params"]["observation_stats"] for x in ("run", "one"))
     assert ours["variance"] == pytest.approx(theirs["variance"])
 

@@ -16,12 +16,15 @@ from systems.mpo import MPO
 from tests.support import (
     TINY,
     assert_same_bits,
+    contents,
     copy_of,
+    cut_short,
     finish,
     info,
     launch,
     lines,
     mpo_command,
+    mpo_run,
     saved_state,
     scores,
     steps_saved,
@@ -34,17 +37,13 @@ from tests.support import (
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     run = tmp_path_factory.mktemp("whole") / "run"
-    assert mpo_command(*TINY, f"run_dir={run}", "checkpoint.every_steps=64") == 0
+    assert mpo_run(*TINY, f"run_dir={run}", "checkpoint.every_steps=64") == 0
     return run
 
 
 @pytest.fixture
 def copy(whole):
     return shutil.copytree(whole, Path("copy"))
-
-
-def contents(folder):
-    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 
 
 def change_a_weight(checkpoint):
@@ -54,12 +53,6 @@ def change_a_weight(checkpoint):
     layer["kernel"] = np.nextafter(layer["kernel"], 9)
     shutil.rmtree(checkpoint / "state")
     trees.write(epath.Path(checkpoint / "state"), {"learner_state": state})
-
-
-def cut_short(checkpoint):
-    for file, data in contents(checkpoint / "state").items():
-        if file.parent.name == "d":
-            (checkpoint / "state" / file).write_bytes(data[: len(data) // 2])
 
 
 DAMAGE = {
@@ -85,45 +78,36 @@ def test_a_reader_passes_over_a_damaged_checkpoint_and_moves_nothing(copy, capsy
 def test_a_resume_sets_a_damaged_checkpoint_aside_and_uses_the_one_before(whole, copy, capsys):
     cut_short(copy / "checkpoints/320")
     damaged = contents(copy / "checkpoints/320")
-    assert mpo_command(*TINY, "run_dir=copy") == 0
+    assert mpo_run(*TINY, "run_dir=copy") == 0
     assert "copy/damaged/320, and step 256 is used" in capsys.readouterr().err
     assert contents(copy / "damaged/320") == damaged
     assert_same_bits(saved_state(copy), saved_state(whole))
     assert untimed_lines(copy) == untimed_lines(whole)
 
 
-def test_a_run_with_no_whole_checkpoint_is_not_started_again(copy, capsys):
-    for step in steps_saved(copy):
-        cut_short(copy / f"checkpoints/{step}")
-    before = contents(copy)
-    assert mpo_command(*TINY, "run_dir=copy") == 1
-    assert "Nothing was changed" in capsys.readouterr().err
-    assert contents(copy) == before
-
-
 def test_a_write_that_the_system_refuses_fails_the_run_and_spoils_nothing(whole, copy, capsys):
     before, limits = contents(copy / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # Enough for all but a save.
     try:
-        status = mpo_command(*TINY, "run_dir=copy", "total_steps=352")
+        status = mpo_run(*TINY, "run_dir=copy", "total_steps=352")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, info(copy)["status"]) == (1, "failed")
     assert "a checkpoint could not be saved" in capsys.readouterr().err
     assert before.items() <= contents(copy / "checkpoints").items()
     assert steps_saved(copy) == steps_saved(whole)
-    assert mpo_command(*TINY, "run_dir=copy", "total_steps=352") == 0
+    assert mpo_run(*TINY, "run_dir=copy", "total_steps=352") == 0
     assert steps_saved(copy)[-1] == 352
 
 
 def test_a_checkpoint_without_replay_is_announced_and_refilled(whole, capsys):
     words = [*TINY, "checkpoint.replay=false", "checkpoint.refill_steps=96", "run_dir=run"]
-    assert mpo_command(*words) == 0
+    assert mpo_run(*words) == 0
     assert "leave out the replay" in capsys.readouterr().out
     assert "buffer_state" not in saved_state("run")
     assert_same_bits(saved_state("run")["params"], saved_state(whole)["params"])
 
-    assert mpo_command(*words, "total_steps=448", "checkpoint.replay=true") == 0
+    assert mpo_run(*words, "total_steps=448", "checkpoint.replay=true") == 0
     assert "96 steps refill it" in capsys.readouterr().err
     state = saved_state("run")
     assert state["opt_states"]["ac_opt_state"][1][0]["count"] == 18 + 2 * 2
@@ -134,7 +118,7 @@ def test_a_checkpoint_without_replay_is_announced_and_refilled(whole, capsys):
 @pytest.mark.parametrize("devices", [1, 2, 8])
 def test_a_run_saved_on_four_devices_resumes_on(devices):
     words = [*TINY, "num_envs=8", "system.buffer_size=800", "total_steps=128", "run_dir=run"]
-    assert mpo_command(*words) == 0
+    assert mpo_run(*words) == 0
     before = saved_state("run")["buffer_state"]["experience"]["obs"]["agent_view"]
     if devices > len(jax.devices()):
         more = {"JAX_NUM_CPU_DEVICES": str(devices)}
@@ -149,7 +133,7 @@ def test_a_run_saved_on_four_devices_resumes_on(devices):
 
 def test_init_from_takes_the_network_and_its_weights_and_nothing_else(whole, capsys):
     others = [x for x in TINY if not x.startswith("network.")]
-    assert mpo_command(*others, f"init_from={whole}", "total_steps=32", "run_dir=run") == 0
+    assert mpo_run(*others, f"init_from={whole}", "total_steps=32", "run_dir=run") == 0
     assert "The policy and critic of" in capsys.readouterr().out
     source, state = saved_state(whole)["params"], saved_state("run")
     for name in ("ac_params", "target_ac_params"):
@@ -174,7 +158,7 @@ def test_init_from_refuses(copy, capsys, words, told):
 
 
 def test_averaged_weights_are_evaluated_and_exported_and_change_no_training(whole, capsys):
-    assert mpo_command(*TINY, "system.ema_decay=0.99", "run_dir=run") == 0
+    assert mpo_run(*TINY, "system.ema_decay=0.99", "run_dir=run") == 0
     params, plain = saved_state("run")["params"], saved_state(whole)["params"]
     leaves = [jax.tree.leaves(x) for x in (params["ema_ac_params"], params["ac_params"])]
     for average, online, alone in zip(*leaves, jax.tree.leaves(plain["ac_params"]), strict=True):

@@ -15,7 +15,7 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.recordings import SequenceSpec
 from stoix_like.core.spaces import Box, Numbers
-from stoix_like.data.loader import Loader
+from stoix_like.data.loader import DatasetStatistics, Loader
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set to None", "ignore:.*env_spec")
@@ -45,7 +45,7 @@ def loader(sequence_spec, seeds=(0,), name="numbered-v0", **settings):
 
 
 @pytest.mark.parametrize("memory_mb", [1, 256], ids=["in blocks", "whole"])
-def test_an_epoch_has_every_window_once_and_none_crosses_an_end(memory_mb):
+def test_an_epoch_has_every_sequence_once_and_none_crosses_an_end(memory_mb):
     lengths = np.random.default_rng(0).choice([1, 2, 3, 50, 700], 60)
     write(itertools.starmap(episode, enumerate(lengths)))
     anchors = [(n, t) for n, length in enumerate(lengths) for t in range(max(length - 2, 0) + 1)]
@@ -97,19 +97,19 @@ def test_statistics_are_the_moments_or_the_quantiles(monkeypatch):
     views = np.random.default_rng(0).normal(size=(40_000, 3)) * [2, 0, 1] + [1000, 7, 0]
     views[:, 2] = np.arange(40_000) < 40  # So rare that its quantiles coincide.
 
-    def surveyed(quantiles):
-        survey = loader.DatasetStatistics((3,), quantiles)
+    def measured(quantiles):
+        statistics = DatasetStatistics((3,), quantiles)
         for part in np.split(np.sort(views.astype(np.float32), 0), 100):
-            survey.add(part)
-        return np.array(survey.result())
+            statistics.add(part)
+        return np.array(statistics.result())
 
     deviations = [views[:, 0].std(), 1, views[:, 2].std()]
-    np.testing.assert_allclose(surveyed(False), [views.mean(0), deviations], rtol=1e-5)
+    np.testing.assert_allclose(measured(False), [views.mean(0), deviations], rtol=1e-5)
     low, high = np.quantile(views[:, 0], [0.01, 0.99])
     expected = [[(low + high) / 2, 7, 0], [(high - low) / 2, *deviations[1:]]]
-    np.testing.assert_allclose(surveyed(True), expected, rtol=1e-4)
+    np.testing.assert_allclose(measured(True), expected, rtol=1e-4)
     monkeypatch.setattr("stoix_like.data.loader.MAX_SAMPLE_ROWS", 5000)
-    np.testing.assert_allclose(surveyed(True), expected, atol=0.3)
+    np.testing.assert_allclose(measured(True), expected, atol=0.3)
 
 
 def spoilt(field, change):

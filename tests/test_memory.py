@@ -11,12 +11,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stoix_like import UsageError, load_policy
 from stoix_like.config.catalogue import find_system
 from tests import support
-from tests.support import FIXTURES, assert_same_bits, command, lines, saved_state, tool_command
+from tests.support import (
+    FIXTURES,
+    assert_same_bits,
+    command,
+    lines,
+    mpo_run,
+    saved_state,
+    tool_command,
+)
 
 slow = pytest.mark.slow
 
 
-def recalling(name, network, **more):
+def recalling(name, network, /, **more):
     overrides = {"env": "probe/recall", "network": {"name": network}, "run_dir": "run"}
     overrides |= {"total_steps": 60_000, "eval": {"episodes": 200, "every_steps": 2048}, **more}
     support.train(find_system(name), overrides)
@@ -33,7 +41,18 @@ def recalling(name, network, **more):
 )
 def test_a_cue_is_remembered(name, network):
     assert recalling(name, network, stop_at_return=1)[-1] == 1
+    assert_acts_on_the_cue()
 
+
+def test_a_small_recurrent_mpo_remembers_it_too():
+    network = {"name": "gru", "memory_size": 16, "torso": [16], "critic_head": [16]}
+    system = {"batch_size": 32, "updates": 8, "warmup_steps": 512, "learning_rate": 3e-3}
+    more = {"network": network, "system": system, "stop_at_return": 1, "total_steps": 8192}
+    assert recalling("mpo", "gru", **more)[-1] == 1
+    assert_acts_on_the_cue()
+
+
+def assert_acts_on_the_cue():
     policy, cues = load_policy("run"), np.float32([[1], [-1], [1], [-1]])
     policy(-cues)
     policy.reset([True, True, True, True])
@@ -54,13 +73,13 @@ def test_without_memory_it_is_a_guess(name):
 def test_memory_is_stored_reset_with_its_episode_and_resumed(task):
     words = [*support.TINY, f"env={task}", "network=gru", "network.memory_size=4"]
     words += ["system.burn_in=2", "system.sequence_length=3", "anneal_steps=320"]
-    assert command("mpo", *words, "run_dir=whole") == 0
+    assert mpo_run(*words, "run_dir=whole") == 0
     stored = saved_state("whole")["buffer_state"]["experience"]["obs"]
     (memory,) = jax.tree.leaves(stored["memory"])
     assert_array_equal(memory.any(-1), stored["step_count"] > 0)
 
-    assert command("mpo", *words, "run_dir=parts", "total_steps=128") == 0
-    assert command("mpo", *words, "run_dir=parts") == 0
+    assert mpo_run(*words, "run_dir=parts", "total_steps=128") == 0
+    assert mpo_run(*words, "run_dir=parts") == 0
     assert_same_bits(saved_state("parts"), saved_state("whole"))
 
 

@@ -17,6 +17,7 @@ from tests.support import (
     launch,
     lines,
     mpo_command,
+    mpo_run,
     saved_state,
     scores,
     steps_saved,
@@ -53,7 +54,7 @@ def test_each_member_has_its_own_lines_and_one_nan_spoils_no_other(run):
     assert [(x["member"], x["step"]) for x in info(run)["diverged"]] == [(4, 96), (5, 96)]
     for leaf in jax.tree.leaves(saved_state(run)["params"]):
         assert np.isfinite(leaf[:4]).all()
-    assert mpo_command(*SIX, f"run_dir={run}") == 1  # It stays so, and trains no further.
+    assert mpo_run(*SIX, f"run_dir={run}") == 1  # It stays so, and trains no further.
     assert steps_saved(run)[-1] == 320
 
 
@@ -62,9 +63,7 @@ def test_a_member_trains_as_it_would_alone(run, monkeypatch):
     two = jax.devices()[:2]
     monkeypatch.setattr(jax, "devices", lambda *_: two)
     assert (
-        mpo_command(
-            *TINY, "seed=6", "system.learning_rate=3e-2", "eval.greedy=false", "run_dir=alone"
-        )
+        mpo_run(*TINY, "seed=6", "system.learning_rate=3e-2", "eval.greedy=false", "run_dir=alone")
         == 0
     )
     together, alone = saved_state(run), saved_state("alone")
@@ -75,8 +74,8 @@ def test_a_member_trains_as_it_would_alone(run, monkeypatch):
 
 
 def test_a_resume_is_exact_with_diverged_members(run):
-    assert mpo_command(*SIX, "total_steps=128", "run_dir=run") == 1
-    assert mpo_command("total_steps=320", "run_dir=run") == 1
+    assert mpo_run(*SIX, "total_steps=128", "run_dir=run") == 1
+    assert mpo_run("total_steps=320", "run_dir=run") == 1
     assert_same_bits(saved_state("run"), saved_state(run))
     assert untimed_lines("run") == untimed_lines(run)
 
@@ -108,13 +107,14 @@ def test_stopping_waits_for_every_member_and_the_best_goes_by_their_mean(run):
     assert max(by_step, key=lambda step: (np.mean(by_step[step]), step)) in steps_saved(run)
     goal = float(np.mean(by_step[128]))
     assert min(by_step[128]) < goal
-    mpo_command(*SIX, f"stop_at_return={goal}", "run_dir=run")
+    assert mpo_run(*SIX, f"stop_at_return={goal}", "run_dir=run") == 1  # Two members diverged.
+    assert [x["member"] for x in info("run")["diverged"]] == [4, 5]
     assert info("run")["step"] == min([x for x in by_step if min(by_step[x]) >= goal] + [320])
 
 
 def test_every_member_starts_from_init_from(run):
     words = [*SIX, "total_steps=32", f"init_from={run}", "run_dir=run"]
-    assert mpo_command(*words) == 0
+    assert mpo_run(*words) == 0
     first, source = (saved_state(x)["params"]["ac_params"] for x in ("run", run))
     for ours, theirs in zip(*map(jax.tree.leaves, (first, source)), strict=True):
         assert (ours == theirs[0]).all()
@@ -127,19 +127,19 @@ def test_a_population_gets_a_device_for_each_core_and_resumes_on_others():
         launch("-m", "systems.mpo", *TINY, "num_seeds=2", "run_dir=run", env=env)
     )
     assert (status, "in 2 groups" in shown) == (0, len(cpu.cores()) > 1)
-    assert mpo_command("run_dir=run", "total_steps=384") == 0
+    assert mpo_run("run_dir=run", "total_steps=384") == 0
 
 
 def test_on_gymnasium_members_train_one_after_another(capsys):
     words = [*TINY, "env=gymnasium/tests.tasks:Walk-v0", "anneal_steps=320", "actors.workers=0"]
     words += ["seeds=[7,3]", "total_steps=128", "run_dir=run"]
-    assert mpo_command(*words) == 0
+    assert mpo_run(*words) == 0
     assert [(x["member"], x["seed"]) for x in evaluations("run")] == [(0, 7), (1, 3)]
     result = scores(capsys, "run", "member=1", "allow=tests.tasks")
     assert (result["seed"], result["mean_return"]) == (3, evaluations("run")[1]["eval/return"])
     before = untimed_lines("run")
     shutil.rmtree("run/members/1")
-    assert mpo_command(*words) == 0
+    assert mpo_run(*words) == 0
     assert capsys.readouterr().out.count("Already finished") == 1
     assert (untimed_lines("run"), info("run")["status"]) == (before, "finished")
 

@@ -21,7 +21,7 @@ from tests.support import (
     finish,
     info,
     launch,
-    mpo_command,
+    mpo_run,
     saved_state,
     steps_saved,
     untimed_lines,
@@ -66,7 +66,7 @@ def test_signals_stop_a_run_that_new_processes_finish_as_if_unbroken():
         assert "resume" in out
 
     end = f"total_steps={info('broken')['step'] + 100}"
-    assert mpo_command(*long, end) == mpo_command(*long, end, "run_dir=whole") == 0
+    assert mpo_run(*long, end) == mpo_run(*long, end, "run_dir=whole") == 0
     assert_same_bits(saved_state("broken"), saved_state("whole"))
     assert untimed_lines("broken") == untimed_lines("whole")
 

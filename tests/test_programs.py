@@ -22,7 +22,7 @@ from stoix_like.platform.program_cache import ProgramCache
 from tests.support import TINY, built, finish, launch
 
 
-def plan(*words, system="mpo"):
+def experiment(*words, system="mpo"):
     return built(find_system(system), parse_options(words))
 
 
@@ -107,9 +107,10 @@ def test_the_store_forgets_what_has_gone_unused_the_longest(traced, monkeypatch)
 def test_settings_and_edits_that_could_change_a_program_set_it_apart(monkeypatch):
     compiled_in = "num_envs=8 network.activation=tanh env.kwargs.gravity=3 eval.episodes=6"
     compiled_in += " system.n_step=2 system.ema_decay=0.9 system.support=[0,1] num_seeds=3"
-    others = [plan(*TINY, word) for word in compiled_in.split()]
-    same = plan(*TINY, "seed=4", "total_steps=99", "system.gamma=0.5", "checkpoint.keep_last=1")
-    assert programs.sources(same) == programs.sources(plan(*TINY))
+    others = [experiment(*TINY, word) for word in compiled_in.split()]
+    left_out = "seed=4 total_steps=99 system.gamma=0.5 checkpoint.keep_last=1"
+    same = experiment(*TINY, *left_out.split())
+    assert programs.sources(same) == programs.sources(experiment(*TINY))
     assert len({programs.sources(x) for x in (same, *others)}) == 1 + len(others)
 
     monkeypatch.setitem(sys.modules, "edited", SimpleNamespace(__file__="edited.py"))
@@ -120,11 +121,11 @@ def test_settings_and_edits_that_could_change_a_program_set_it_apart(monkeypatch
 
 
 def test_only_our_own_command_on_our_own_code_skips_tracing(monkeypatch):
-    assert not programs.is_predictable(plan(*TINY))
+    assert not programs.is_predictable(experiment(*TINY))
     monkeypatch.setattr(sys.modules["__main__"], "__spec__", SimpleNamespace(name="systems.mpo"))
-    assert programs.is_predictable(plan(*TINY))
+    assert programs.is_predictable(experiment(*TINY))
     for word in ("env=python/examples.jax_task:Homing", "network.module=flax.linen:LayerNorm"):
-        assert not programs.is_predictable(plan(*TINY, word))
+        assert not programs.is_predictable(experiment(*TINY, word))
 
 
 @pytest.mark.parametrize(
@@ -136,15 +137,17 @@ def test_only_our_own_command_on_our_own_code_skips_tracing(monkeypatch):
     ],
 )
 def test_no_float_setting_is_compiled_in(system, env):
-    """The store takes this on trust."""
-    first = plan(f"env=gymnax/{env}", system=system)
+    """Nor is any setting of the outer loop. The cache and tests/sharing.py take this on trust."""
+    first = experiment(f"env=gymnax/{env}", system=system)
     floats = float_settings(first.config.system)
     words = [f"system.{name}={0.9 * x + 0.01}" for name, x in floats.items()]
-    second = plan(f"env=gymnax/{env}", "seed=3", "total_steps=77", *words, system=system)
+    words += ["eval.every_steps=7", "eval.max_steps=9", "log.every_steps=5", "anneal_steps=99"]
+    words += ["checkpoint.every_steps=3", "checkpoint.replay=false", "stop_at_return=1"]
+    second = experiment(f"env=gymnax/{env}", "seed=3", "total_steps=77", *words, system=system)
 
-    def texts(plan):
-        runtime = plan.runtime
-        evaluate = plan.evaluator.lower(runtime.abstract_state.params)
+    def texts(run):
+        runtime = run.runtime
+        evaluate = run.evaluator.lower(runtime.abstract_state.params)
         return [x.as_text() for x in (runtime.lower_init(), runtime.lower_advance(), evaluate)]
 
     assert texts(first) == texts(second)

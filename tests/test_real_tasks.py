@@ -155,10 +155,10 @@ def test_a_search_can_be_built_for_every_task(suite):
     tasks = [task for task in task_ids() if task.startswith(suite)]
     assert len(tasks) >= 12
     for task in tasks:
-        plan = built(find_system("spo"), {"env": task.upper()}, jax.devices()[:1])
-        after, _ = plan.runtime.lower_advance().out_info
-        assert jax.tree.structure(after) == jax.tree.structure(plan.runtime.abstract_state)
-        assert plan.config.env.name == task
+        experiment = built(find_system("spo"), {"env": task.upper()}, jax.devices()[:1])
+        after, _ = experiment.runtime.lower_advance().out_info
+        assert jax.tree.structure(after) == jax.tree.structure(experiment.runtime.abstract_state)
+        assert experiment.config.env.name == task
 
 
 @slow

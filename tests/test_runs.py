@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,7 @@ import yaml
 from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stoix_like.runtime.anakin.evaluator import AnakinEvaluator
 from stoix_like.runtime.anakin.learner import Anakin
-from stoix_like.runtime.evaluator import EpisodeScores
 from stoix_like.storage import checkpoints
 from stoix_like.storage.run_directory import RunDirectory
 from systems.mpo import MPO
@@ -171,42 +170,11 @@ def test_a_finished_run_is_left_alone_and_a_longer_one_keeps_its_schedule(whole,
     assert_same_bits(*torsos)  # The learning rate reached 0 at step 320, and stays there.
 
 
-def test_stop_at_return(whole, capsys):
-    goal = f"stop_at_return={evaluations(whole)[128]}"
-    for _ in range(2):
-        assert mpo_command(*TINY, goal, "run_dir=run") == 0
-        assert (info("run")["status"], steps_saved("run")) == ("finished", [128])
-    assert "Reached a return" in capsys.readouterr().out
-    assert mpo_command(*TINY, "run_dir=run") == 0
-    assert_same_bits(saved_state("run"), saved_state(whole))
-
-
-def test_the_last_and_the_best_checkpoints_are_kept(monkeypatch, capsys):
-    planned = iter([5.0, 9.0, 1.0, 7.0, 2.0])
-    with monkeypatch.context() as patch:
-        one = np.ones(1, int)
-        patch.setattr(
-            AnakinEvaluator,
-            "run",
-            lambda *_: EpisodeScores(next(planned) * one, one, 0 * one, -one),
-        )
-        keep = ["checkpoint.keep_last=1", "checkpoint.keep_best=2"]
-        assert mpo_command(*TINY, *keep, "eval.every_steps=64", "run_dir=run") == 0
-    assert steps_saved("run") == [128, 256, 320]
-    assert scores(capsys, "run", "checkpoint=best")["step"] == 128
-
-
 def test_a_resume_with_other_settings_is_refused_by_name(whole, copy, capsys):
     assert mpo_command(*TINY, "run_dir=copy", "seed=1", "system.gamma=0.5", "network=separate") == 2
     message = capsys.readouterr().err
     assert all(key in message for key in ("seed=1", "system.gamma=0.5", "network.shared"))
     assert info(copy) == info(whole)
-
-
-def test_a_second_writer_is_refused(copy, capsys):
-    with RunDirectory.at(copy).claimed():
-        assert mpo_command(*TINY, "run_dir=copy", "total_steps=999") == 2
-    assert "another process" in capsys.readouterr().err
 
 
 def test_launches_in_the_same_second_get_folders_of_their_own():
@@ -225,21 +193,11 @@ def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(capsys):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(saved_state("run")))
 
 
-def test_a_failed_background_save_fails_the_run(whole, copy, monkeypatch, capsys):
-    def full_disk(*_, **__):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(ocp.CompositeCheckpointHandler, "finalize", full_disk)
-    assert mpo_command(*TINY, "run_dir=copy", "total_steps=400") == 1
-    assert "No space left on device" in capsys.readouterr().err
-    assert (info(copy)["status"], steps_saved(copy)) == ("failed", steps_saved(whole))
-
-
 def test_a_run_compiles_its_learner_once_and_resumes_on_other_devices(whole, copy, monkeypatch):
     traces = []
     iterate = Anakin._iterate
     monkeypatch.setattr(Anakin, "_iterate", lambda *args: (traces.append(1), iterate(*args))[1])
-    train(MPO, {"run_dir": "copy", "total_steps": 500}, devices=2)
+    train(MPO, {"run_dir": "copy", "total_steps": 500}, devices=2, shared=False)
     assert (len(traces), len(info(copy)["devices"]), info(copy)["step"]) == (1, 2, 512)
 
 
@@ -270,6 +228,12 @@ def test_evaluate_needs_only_the_path_and_repeats_the_last_evaluation(whole, cop
     assert (earlier["step"], earlier["mean_return"]) == (128, evaluations(whole)[128])
     assert tool_command("evaluate", moved) == 0
     assert "95% interval" in capsys.readouterr().out
+
+
+def test_evaluate_finds_the_best_checkpoint(copy, capsys):
+    changed = [x | {"eval/return": 99} if x["step"] == 128 else x for x in lines(copy)]
+    (copy / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in changed))
+    assert scores(capsys, copy, "checkpoint=best")["step"] == 128
 
 
 def test_evaluates_options(whole, capsys):

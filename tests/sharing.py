@@ -1,0 +1,55 @@
+"""Lets the runs in one test process share their programs, as commands do through the disk.
+
+JAX's own cache spares only the compiler, and tracing is most of what is left of a tiny run.
+"""
+
+import contextlib
+
+from stoix_like.core.environment import HostTask
+from stoix_like.core.settings import settings_with
+from stoix_like.experiment import launch
+from stoix_like.experiment.programs import Programs
+from stoix_like.platform import patches
+
+_programs = {}
+
+
+@contextlib.contextmanager
+def shared_programs():
+    """Within this block, a run takes its programs from an earlier run like it, if there was one.
+
+    It also keeps JAX's own threefry, as the unrolled one is slower without XLA's optimiser. The
+    tests that compare such a run with one in another process show that the two give the same bits.
+    """
+    with (
+        patches.attribute_replaced(launch, "Programs", SharedPrograms),
+        patches.attribute_replaced(patches, "_unrolled_threefry", contextlib.nullcontext),
+    ):
+        yield
+
+
+class SharedPrograms(Programs):
+    def __init__(self, experiment):
+        super().__init__(experiment)
+        self._experiment = experiment
+
+    def start(self, name, lower, runs_once=False):
+        if (key := identity(self._experiment, name)) not in _programs:
+            _programs[key] = super().start(name, lower, runs_once)
+        return _programs[key]
+
+
+def identity(experiment, name):
+    """All that decides one program. test_programs.py checks that what is left out does not."""
+    runtime, task = experiment.runtime, experiment.task
+    traced = [f"system.{setting}" for setting in runtime.system.traced_settings]
+    ignored = ("init_from", "allow", "actors.", "eval.max_steps")
+    ignored += () if name == "evaluate" else ("eval.",)
+    ignored += ("env.kwargs",) if isinstance(task, HostTask) else ()
+    settings = [
+        (key, value)
+        for key, value in settings_with(experiment.config, "compiled").items()
+        if key not in traced and not key.startswith(ignored)
+    ]
+    shapes = (task.spec, runtime.population.shape, experiment.loader and experiment.loader.shapes)
+    return name, type(runtime), type(runtime.system), runtime.mesh, repr((settings, traced, shapes))
