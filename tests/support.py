@@ -132,15 +132,17 @@ class Trainer:
         return self.runtime.lower_init().compile(), self.runtime.lower_advance().compile()
 
     def run(self, iterations, seed=0, chunk=MAX_ITERATIONS, **floats):
-        """The final state, and the last call's report. `floats` replace traced settings."""
+        """The final state, and the last call's metrics. `floats` replace traced settings."""
         init, advance = self.programs
         changed = {name: np.float32(value) for name, value in floats.items()}
         runtime = self.runtime.with_hyperparams(floats=self.runtime.hyperparams.floats | changed)
-        state, rows = runtime.init(init, seed), None
+        state, metrics = runtime.init(init, seed), None
         with runtime.running(state, 0, print):
             for first in range(0, iterations, chunk):
-                state, rows = runtime.advance(advance, state, first, min(chunk, iterations - first))
-        return state, rows
+                state, metrics = runtime.advance(
+                    advance, state, first, min(chunk, iterations - first)
+                )
+        return state, metrics
 
     def play(self, params, episodes=1):
         """The scores of greedy episodes."""

@@ -125,6 +125,6 @@ def test_bfloat16_computes_in_it_keeps_float32_state_and_learns():
     assert re.search(
         r"dot_general.*xbf16>\) -> .*xbf16>", trainer.runtime.lower_advance().as_text()
     )
-    state, rows = trainer.run(60)
+    state, metrics = trainer.run(60)
     assert {str(x.dtype) for x in jax.tree.leaves(state[:2])} == {"float32", "int32"}
-    assert rows["episode_return"][-20:].sum() / rows["episodes"][-20:].sum() > 60
+    assert metrics["episode_return"][-20:].sum() / metrics["episodes"][-20:].sum() > 60

@@ -98,9 +98,9 @@ def test_the_best_policy_and_its_values_are_found_in_plain_units(name, suite, co
 )
 def test_an_illegal_action_is_never_played(name, suite):
     masked = trainer(name, f"{suite}masked")
-    state, rows = masked.run(60)
-    assert rows["reward"].min() >= 0  # One illegal action would outweigh a whole rollout.
-    assert all(np.isfinite(values).all() for values in rows.values())
+    state, metrics = masked.run(60)
+    assert metrics["reward"].min() >= 0  # One illegal action would outweigh a whole rollout.
+    assert all(np.isfinite(values).all() for values in metrics.values())
     assert masked.play(state.params).returns[0] == 3
 
 

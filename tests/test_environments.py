@@ -95,8 +95,8 @@ def test_a_truncated_episode_in_every_suite(make):
     system = small_mpo(sim.spec, gamma=0.9, n_step=1, sequence_length=3)
     system._bootstrap = lambda _, obs, key: Target.certain(10 * (obs.agent_view[..., 0] + 1))
     ends = (after.terminated, after.truncated)
-    window = Step(before.observation, None, None, after.reward, *ends, next_obs)
-    assert_allclose(system._n_step_target(None, window, KEY).mean().ravel(), [19, 28, 37])
+    sequence = Step(before.observation, None, None, after.reward, *ends, next_obs)
+    assert_allclose(system._n_step_target(None, sequence, KEY).mean().ravel(), [19, 28, 37])
 
 
 def test_pendulums_step_200_is_truncated():
@@ -155,7 +155,7 @@ def test_kwargs_reach_the_constructor_and_the_parameters():
 
 
 @pytest.mark.parametrize(
-    ("typed", "task"),
+    ("given", "task"),
     [
         ("cartpole", "CartPole-v1"),
         ("CARTPOLE-V1", "CartPole-v1"),
@@ -164,9 +164,9 @@ def test_kwargs_reach_the_constructor_and_the_parameters():
         ("HalfCheetah", "half_cheetah"),
     ],
 )
-def test_task_names(typed, task):
+def test_task_names(given, task):
     known = ["CartPole-v1", "MountainCarContinuous-v0", "MountainCar-v0", "Breakout-MinAtar"]
-    assert find_task("suite", typed, [*known, "half_cheetah"]) == task
+    assert find_task("suite", given, [*known, "half_cheetah"]) == task
 
 
 def test_another_version_of_a_task_is_not_taken_for_it():

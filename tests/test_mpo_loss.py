@@ -191,13 +191,15 @@ def test_raw_gradients_are_equal_on_one_and_four_devices():
 
 def test_retrace_weights_later_steps_by_their_clipped_importance():
     system, params, batch, _ = case(False, returns="retrace", n_step=2, retrace_lambda=0.8)
-    window = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
-    policy, q = system.forward(params, params.target_ac_params, window.obs)
-    window = window._replace(log_prob=policy.log_prob(window.action) - np.log([0.25, 0.5, 1, 9]))
-    one_step = window.reward + 0.99 * system._bootstrap(params, window.next_obs, KEY).mean()
-    error = one_step[1] - q(window.action)[1, :, 0]
+    sequence = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
+    policy, q = system.forward(params, params.target_ac_params, sequence.obs)
+    sequence = sequence._replace(
+        log_prob=policy.log_prob(sequence.action) - np.log([0.25, 0.5, 1, 9])
+    )
+    one_step = sequence.reward + 0.99 * system._bootstrap(params, sequence.next_obs, KEY).mean()
+    error = one_step[1] - q(sequence.action)[1, :, 0]
     expected = one_step[0] + 0.99 * 0.8 * np.array([0.25, 0.5, 1, 1]) * error
-    assert_allclose(system._retrace_target(params, window, KEY).mean()[0], expected, atol=1e-5)
+    assert_allclose(system._retrace_target(params, sequence, KEY).mean()[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("tau", "period"), [(0.25, 1), (1.0, 3)])

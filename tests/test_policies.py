@@ -191,8 +191,8 @@ def test_a_video_that_cannot_be_made_is_refused(file, told, capsys):
     assert told in capsys.readouterr().err
 
 
-def test_the_simulators_precision_is_the_runs_unless_one_is_typed():
+def test_the_simulators_precision_is_the_runs_unless_one_is_given():
     trained = EnvConfig("probe/counter", precision="default")
-    for typed, expected in (({}, "default"), ({"precision": "highest"}, "highest")):
-        _, task = opening.task_maker(parse(Request, {"env": typed}), "run")(trained)
+    for given, expected in (({}, "default"), ({"precision": "highest"}, "highest")):
+        _, task = opening.task_maker(parse(Request, {"env": given}), "run")(trained)
         assert task.precision == expected

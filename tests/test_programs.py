@@ -36,9 +36,9 @@ class Traced:
         self.count += 1
         return jax.jit(lambda x: {"y": jnp.sin(x) * self.factor}).lower(np.ones(3, np.float32))
 
-    def run(self, sources="", folder="store"):
-        store = ProgramCache(Path(folder), jax.devices()[:1], "", sources)
-        result = store.start("sine", self).result()(np.ones(3, np.float32))
+    def run(self, sources="", folder="cache"):
+        cache = ProgramCache(Path(folder), jax.devices()[:1], "", sources)
+        result = cache.start("sine", self).result()(np.ones(3, np.float32))
         assert_allclose(result["y"], np.sin(1) * self.factor, rtol=1e-5)
         return self.count
 
@@ -61,8 +61,8 @@ def test_programs_with_one_text_but_other_arguments_are_not_confused(traced):
     cases = [("a", {"a": 1.0, "b": 2.0}), ("b", {"a": 1.0, "b": 2.0}), ("b", {"b": 2.0})]
     for number, (used, floats) in enumerate(cases):
         program = jax.jit(lambda floats, used=used: traced.factor * floats[used])
-        store = ProgramCache(Path("store"), jax.devices()[:1], "", str(number))
-        compiled = store.start("scale", functools.partial(program.lower, floats)).result()
+        cache = ProgramCache(Path("cache"), jax.devices()[:1], "", str(number))
+        compiled = cache.start("scale", functools.partial(program.lower, floats)).result()
         assert compiled(floats) == traced.factor * floats[used]
 
 
@@ -72,18 +72,21 @@ def test_a_stored_program_can_call_lapack_in_a_process_that_has_lowered_nothing(
 import jax, numpy, pathlib
 from stoix_like.platform.program_cache import ProgramCache
 x = numpy.full((1, 1), 9, "float32")
-store = ProgramCache(pathlib.Path("store"), jax.devices()[:1], "", "")
-program = store.start("root", lambda: print("traced") or jax.jit(jax.lax.linalg.cholesky).lower(x))
+cache = ProgramCache(pathlib.Path("cache"), jax.devices()[:1], "", "")
+program = cache.start("root", lambda: print("traced") or jax.jit(jax.lax.linalg.cholesky).lower(x))
 print(program.result()(x).item())
 """
-    env = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    env = {
+        "JAX_COMPILATION_CACHE_DIR": "jax_cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     for printed in ("traced\n3.0\n", "3.0\n"):
         assert finish(launch("-c", script, env=env))[:2] == (0, printed)
 
 
-def test_a_damaged_or_unwritable_store_costs_only_a_trace(traced):
+def test_a_damaged_or_unwritable_cache_costs_only_a_trace(traced):
     traced.run()
-    for file in Path("store").iterdir():
+    for file in Path("cache").iterdir():
         file.write_bytes(file.read_bytes()[:-1])
     assert traced.run() == 2
     assert traced.run() == 3  # What JAX's cache gave could not be run if it were stored again.
@@ -91,16 +94,16 @@ def test_a_damaged_or_unwritable_store_costs_only_a_trace(traced):
     assert traced.run(folder="file") == 4
 
 
-def test_the_store_forgets_what_has_gone_unused_the_longest(traced, monkeypatch):
+def test_the_cache_forgets_what_has_gone_unused_the_longest(traced, monkeypatch):
     traced.run()
-    size = sum(file.stat().st_size for file in Path("store").iterdir())
+    size = sum(file.stat().st_size for file in Path("cache").iterdir())
     monkeypatch.setattr(program_cache, "MAX_BYTES", 2.5 * size)
     Traced().run("unused")
-    for file in Path("store").iterdir():
+    for file in Path("cache").iterdir():
         os.utime(file, (0, 0))
     traced.run()
     Traced().run("new")
-    assert sum(file.stat().st_size for file in Path("store").iterdir()) <= 2.5 * size
+    assert sum(file.stat().st_size for file in Path("cache").iterdir()) <= 2.5 * size
     assert traced.run() == 1
 
 

@@ -28,15 +28,15 @@ from stoix_like.rl import returns
 from stoix_like.rl.replay import Replay, ReplayConfig
 from tests.support import KEY, on_devices, tool_command
 
-LENGTH, WINDOWS = 9, 400
+LENGTH, SEQUENCES = 9, 400
 
 
 @jax.jit
 def targets(reward, terminated, truncated, gamma, next_value, decay):
-    """[estimator, time, windows]: lambda-returns, then 1-step, 4-step and whole returns."""
+    """[estimator, time, sequences]: lambda-returns, then 1-step, 4-step and whole returns."""
     ends = (terminated, truncated)
     sums = [returns.n_step(reward, *ends, gamma, n) for n in (1, 4, LENGTH)]
-    stepped = [x.reward + x.discount * next_value[x.last, np.arange(WINDOWS)] for x in sums]
+    stepped = [x.reward + x.discount * next_value[x.last, np.arange(SEQUENCES)] for x in sums]
     return jax.numpy.stack(
         [returns.lambda_returns(reward, *ends, gamma, next_value, decay), *stepped]
     )
@@ -45,7 +45,7 @@ def targets(reward, terminated, truncated, gamma, next_value, decay):
 @pytest.mark.parametrize("seed", range(5))
 def test_returns(seed):
     random = np.random.default_rng(seed)
-    reward, value, other = random.normal(size=(3, LENGTH, WINDOWS)).astype(np.float32)
+    reward, value, other = random.normal(size=(3, LENGTH, SEQUENCES)).astype(np.float32)
     end, (gamma, decay) = random.integers(7, size=reward.shape), random.uniform(size=2)
     ends = (end == 0, end == 1)
     found = targets(reward, *ends, gamma, value, decay)
@@ -67,8 +67,8 @@ def test_returns(seed):
 def test_replay_serves_all_that_it_keeps_in_order_and_nothing_else(seed):
     random = Random(seed)
     capacity, envs = random.randint(2, 12), random.randint(1, 3)
-    added, window = random.randint(1, capacity), random.randint(1, capacity)
-    sizes = {"buffer_size": envs * capacity, "rollout_length": added, "sequence_length": window}
+    added, length = random.randint(1, capacity), random.randint(1, capacity)
+    sizes = {"buffer_size": envs * capacity, "rollout_length": added, "sequence_length": length}
     replay = Replay(ReplayConfig(**sizes, batch_size=600, warmup_steps=0), envs)
     add, sample, offsets = jax.jit(replay.add), on_devices(replay.sample), 1000 * np.arange(envs)
     state = replay.init(np.int32(0))
@@ -76,10 +76,10 @@ def test_replay_serves_all_that_it_keeps_in_order_and_nothing_else(seed):
         newest = (rollout + 1) * added
         state = add(state, np.int32(np.arange(newest - added, newest)[:, None] + 1 + offsets))
         if rollout >= replay.warmup_rollouts:
-            windows = np.asarray(sample(state, jax.random.PRNGKey(rollout)))
+            sequences = np.asarray(sample(state, jax.random.PRNGKey(rollout)))
             kept = np.arange(max(0, newest - capacity), newest)[:, None] + 1 + offsets
-            assert (np.diff(windows, axis=0) == 1).all()
-            assert set(windows.flat) == set(kept.flat)
+            assert (np.diff(sequences, axis=0) == 1).all()
+            assert set(sequences.flat) == set(kept.flat)
 
 
 @pytest.mark.parametrize(("size", "count"), [(2, 7), (16, 16), (90, 5)])
@@ -117,7 +117,7 @@ def spelt(random, value):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_settings_are_what_was_typed_however_spelt_and_survive_saving(seed):
+def test_settings_are_what_was_given_however_spelt_and_survive_saving(seed):
     random = Random(seed)
     system = catalogue.find_system(random.choice(list(catalogue.SYSTEMS)))
     defaults = layers.parse_run(system)

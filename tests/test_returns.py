@@ -44,7 +44,7 @@ def test_a_truncated_episode_bootstraps_from_its_own_end(next_episode_pays):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_random_windows_agree_with_rlax(seed):
+def test_random_sequences_agree_with_rlax(seed):
     random = np.random.default_rng(seed)
     reward, next_value, q = random.normal(size=(3, 12)).astype(np.float32)
     trace, end = random.uniform(size=12).astype(np.float32), random.integers(6, size=12)

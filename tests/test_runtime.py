@@ -61,7 +61,7 @@ def test_the_state_is_donated_and_replay_is_never_copied():
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.buffer_state.experience))
 
 
-def test_a_row_gives_the_mean_or_else_the_first_bad_gradient_step():
+def test_an_iterations_metrics_give_the_mean_or_else_the_first_bad_gradient_step():
     fine = metrics.of_learning({"b": np.float32([1, 3]), "a": 5.0})
     assert (fine.names, fine.values.tolist()) == (("b", "a"), [2, 5])
     bad = metrics.of_learning(

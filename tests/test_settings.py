@@ -112,9 +112,9 @@ def test_a_folder_with_other_peoples_files_is_not_overwritten(capsys):
     assert Path("config.yaml").read_text() == "mine"
 
 
-@pytest.mark.parametrize("typed", ["1e6", "1_000_000", "1000000", "'1e6'"])
-def test_ways_to_write_a_million(typed, capsys):
-    assert repr(resolved(capsys, CARTPOLE, f"total_steps={typed}")["total_steps"]) == "1000000"
+@pytest.mark.parametrize("given", ["1e6", "1_000_000", "1000000", "'1e6'"])
+def test_ways_to_write_a_million(given, capsys):
+    assert repr(resolved(capsys, CARTPOLE, f"total_steps={given}")["total_steps"]) == "1000000"
 
 
 @pytest.mark.parametrize("name", ["007", "1e3", "true", "a,b", "it's [mine]"])
@@ -122,7 +122,7 @@ def test_a_run_name_stays_text(name, capsys):
     assert resolved(capsys, CARTPOLE, f"run_dir={name}")["run_dir"] == name
 
 
-def test_presets_apply_by_task_then_family_and_yield_to_what_is_typed(capsys):
+def test_presets_apply_by_task_then_family_and_yield_to_what_is_given(capsys):
     assert (
         resolved(capsys, "env=GYMNAX/CartPole-v1")["system"] == resolved(capsys, CARTPOLE)["system"]
     )
@@ -131,10 +131,10 @@ def test_presets_apply_by_task_then_family_and_yield_to_what_is_typed(capsys):
         != resolved(capsys, "env=gymnax/snake")["total_steps"]
     )
     assert resolved(capsys, "env=brax/ant")["env"]["kwargs"] == {"backend": "spring"}
-    typed = resolved(capsys, "env.kwargs.backend=mjx", "env=brax/ant", "network=separate")
-    assert (typed["env"]["kwargs"], typed["network"]["shared"]) == ({"backend": "mjx"}, False)
-    assert typed["preset"] == "cpu"
-    assert resolved(capsys, "env=brax/ant", "preset=accelerator")["num_envs"] > typed["num_envs"]
+    given = resolved(capsys, "env.kwargs.backend=mjx", "env=brax/ant", "network=separate")
+    assert (given["env"]["kwargs"], given["network"]["shared"]) == ({"backend": "mjx"}, False)
+    assert given["preset"] == "cpu"
+    assert resolved(capsys, "env=brax/ant", "preset=accelerator")["num_envs"] > given["num_envs"]
 
 
 def test_every_preset_is_valid():

@@ -107,12 +107,12 @@ def test_a_resume_cannot_mix_scores_with_and_without_search(cartpole, capsys):
     assert "eval.search=True" in capsys.readouterr().err
 
 
-def test_windows_of_one_step_need_their_successors(capsys):
+def test_sequences_of_one_step_need_their_successors(capsys):
     assert command("spo", "env=gymnax/cartpole", "system.sequence_length=1") == 2
     assert "store_next_obs" in capsys.readouterr().err
 
 
-def window(**fields):
+def sequence(**fields):
     return Step(**dict.fromkeys(Step._fields) | fields)
 
 
@@ -123,7 +123,7 @@ def test_the_critics_target_never_bootstraps_from_a_reset(stored):
     system.forward = lambda params, weights, obs: (None, 10.0 * (obs + 1))
     obs, step = jnp.array([0, 1, 2, 0, 1, 0, 1]), jnp.arange(7)
     ends = {"truncated": step == 2, "done": step == 4}
-    steps = window(reward=jnp.ones(7), next_obs=obs + 1 if stored else None, **ends)
+    steps = sequence(reward=jnp.ones(7), next_obs=obs + 1 if stored else None, **ends)
     params = support.random_params(system, np.random.default_rng(0))
     target, known = system._critic_target(params, steps, 10.0 * (obs + 1))
     if stored:
@@ -143,7 +143,7 @@ def test_the_loss_fits_the_search_and_only_the_advantages_reach_the_temperature(
     )
     actions, weights = random.integers(0, 3, (2, 4, 5)), random.dirichlet(np.ones(5), (2, 4))
     advantages, target = random.normal(size=(2, 4, 5)), random.normal(size=(2, 4))
-    batch = window(obs=obs, sampled_actions=actions, search_policy=weights, advantages=advantages)
+    batch = sequence(obs=obs, sampled_actions=actions, search_policy=weights, advantages=advantages)
     old, _ = system.forward(params, params.target_ac_params, obs)
     known = np.arange(8).reshape(2, 4) > 1
 
