@@ -1,5 +1,6 @@
 """Tests run on four CPU devices, and share one compilation cache with their subprocesses."""
 
+import contextlib
 import gc
 import os
 import tempfile
@@ -11,8 +12,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # Tiny programs spend their time being compiled, which these flags make three times as fast.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if metadata.version("jaxlib").startswith("0.10."):  # Later releases have no such flag.
+if metadata.version("jaxlib").startswith("0.10."):  # Later releases may lack these flags.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder.
@@ -22,6 +24,40 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder.
 gc.set_threshold(100_000)  # As the command does.
 
 pytest.register_assert_rewrite("tests.support")
+
+
+# These start first, the longest at the head, so that the workers end together on short files.
+LONGEST = "contract processes api spo real_tasks hosts engines manual tutorial datasets runs"
+LONGEST += " actors formats memory learning populations bucket crashes search spaces"
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST.split())}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    gc.freeze()  # What has been imported is never garbage.
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or pytest and Python would search all that is left for garbage, several times.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def threefry_patch():
+    """Runs in this process keep JAX's own threefry. Ours is slower without XLA's optimiser."""
+    from stoix_like.platform import patches
+
+    patch = patches._unrolled_threefry
+    with patches.attribute_replaced(patches, "_unrolled_threefry", contextlib.nullcontext):
+        yield patch
+
+
+@pytest.fixture
+def unrolled_threefry(threefry_patch, monkeypatch):
+    """Brings the patch back, for a run that must have the same bits as one in another process.
+
+    The random integers are the same either way, but the floats made from them round differently.
+    """
+    monkeypatch.setattr("stoix_like.platform.patches._unrolled_threefry", threefry_patch)
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,6 @@
 JAX's own cache spares only the compiler, and tracing is most of what is left of a tiny run.
 """
 
-import contextlib
-
 from stoix_like.core.environment import HostTask
 from stoix_like.core.settings import settings_with
 from stoix_like.experiment import launch
@@ -14,18 +12,9 @@ from stoix_like.platform import patches
 _programs = {}
 
 
-@contextlib.contextmanager
 def shared_programs():
-    """Within this block, a run takes its programs from an earlier run like it, if there was one.
-
-    It also keeps JAX's own threefry, as the unrolled one is slower without XLA's optimiser. The
-    tests that compare such a run with one in another process show that the two give the same bits.
-    """
-    with (
-        patches.attribute_replaced(launch, "Programs", SharedPrograms),
-        patches.attribute_replaced(patches, "_unrolled_threefry", contextlib.nullcontext),
-    ):
-        yield
+    """Within this block, a run takes its programs from an earlier run like it, if there was one."""
+    return patches.attribute_replaced(launch, "Programs", SharedPrograms)
 
 
 class SharedPrograms(Programs):
@@ -52,4 +41,5 @@ def identity(experiment, name):
         if key not in traced and not key.startswith(ignored)
     ]
     shapes = (task.spec, runtime.population.shape, experiment.loader and experiment.loader.shapes)
-    return name, type(runtime), type(runtime.system), runtime.mesh, repr((settings, traced, shapes))
+    code = (type(runtime), type(runtime.system), patches._unrolled_threefry)
+    return name, code, runtime.mesh, repr((settings, traced, shapes))

@@ -31,6 +31,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.usefixtures("unrolled_threefry")
 def test_a_run_lives_resumes_and_exports_in_a_bucket(monkeypatch):
     words = [*TINY, "anneal_steps=320", "checkpoint.every_steps=64", "checkpoint.keep_best=0"]
     monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)

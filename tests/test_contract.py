@@ -114,6 +114,7 @@ def short_run(name, suite, continuous, folder, steps, devices):
         "eval": {"every_steps": 128, "episodes": 2, "max_steps": 3},
         "anneal_steps": 999,
     }
+    overrides |= {"actors": {"workers": 0}} if suite == SEBULBA else {}
     overrides |= {"total_steps": steps, "run_dir": folder}
     return support.train(find_system(name), overrides, devices)
 
@@ -149,7 +150,7 @@ def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
 def test_a_sampled_continuous_action_is_in_bounds(name):
     sim = simulator("gymnax/reacher")
     system = support.small(name, sim.spec, network={"initial_scale": 10})
-    params, (state, first) = jax.jit(system.init)(KEY).params, sim.reset(KEY)
+    params, (state, first) = jax.jit(lambda: (system.init(KEY).params, sim.reset(KEY)))()
 
     def act(key):
         return system.act(

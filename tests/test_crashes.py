@@ -12,6 +12,7 @@ from tests.support import TINY, mpo_run
 @pytest.mark.parametrize(
     "moments", ["saving", pytest.param("training starting saving", marks=pytest.mark.slow)]
 )
+@pytest.mark.usefixtures("unrolled_threefry")
 def test_a_run_that_is_killed_ends_like_an_unbroken_one(moments):
     steps = 16_000 * len(moments := moments.split())
     words = [*TINY, f"total_steps={steps}", "eval.every_steps=1000"]

@@ -34,11 +34,11 @@ def test_encodings_agree_with_rlax(seed):
     random, critic = np.random.default_rng(seed), CategoricalCritic(11, (-2, 3), "categorical")
     probs = random.dirichlet(np.ones(11)).astype(np.float32)
     target = Target(random.normal(scale=2) + 0.9 * critic.atoms, probs)
-    assert_allclose(
-        critic.encode(target), rlax.categorical_l2_project(*target, critic.atoms), atol=1e-5
-    )
+    projected = jax.jit(rlax.categorical_l2_project)(*target, critic.atoms)
+    assert_allclose(critic.encode(target), projected, atol=1e-5)
     two_hot = CategoricalCritic(11, (-2, 3), "two_hot").encode(target)
-    assert_allclose(two_hot, rlax.transform_to_2hot(target.mean(), -2, 3, 11), atol=1e-4)
+    by_rlax = jax.jit(rlax.transform_to_2hot, static_argnums=(1, 2, 3))
+    assert_allclose(two_hot, by_rlax(target.mean(), -2, 3, 11), atol=1e-4)
 
 
 def test_statistics_do_not_drift_and_are_the_same_on_one_and_four_devices():

@@ -1,5 +1,7 @@
 """The E-step, the M-step's optima and the duals, against worked values and against rlax."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -184,6 +186,7 @@ def test_joint_training_brings_a_binding_kl_to_its_budget():
     assert_allclose(kls[-1], 0.05, rtol=0.02)
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def rlax_e_step(scores, eta, epsilon):
     penalty = rlax.LagrangePenalty(alpha=eta, epsilon=epsilon)
     loss, weights, _ = rlax.mpo_compute_weights_and_temperature_loss(

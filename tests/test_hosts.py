@@ -50,6 +50,7 @@ def assert_agrees_with_one_process(*words):
     assert untimed_lines("run") == [pytest.approx(x, 1e-4, 1e-5) for x in untimed_lines("one")]
 
 
+@pytest.mark.usefixtures("unrolled_threefry")
 def test_two_processes_agree_with_one_save_together_and_resume_on_one():
     (status, shown, _), (other_status, other_shown, _) = map(finish, pair())
     assert (status, other_status) == (0, 0)
@@ -82,6 +83,7 @@ def test_when_one_is_killed_the_other_exits_and_the_run_resumes(victim):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("words", [WALK, ["num_seeds=3"]], ids=["gymnasium", "population"])
+@pytest.mark.usefixtures("unrolled_threefry")
 def test_a_resume_over_two_processes_agrees_with_one_unbroken(words):
     for steps in (128, 320):
         assert [finish(x)[0] for x in pair(*words, f"total_steps={steps}")] == [0, 0]

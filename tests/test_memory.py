@@ -73,6 +73,7 @@ def test_without_memory_it_is_a_guess(name):
 def test_memory_is_stored_reset_with_its_episode_and_resumed(task):
     words = [*support.TINY, f"env={task}", "network=gru", "network.memory_size=4"]
     words += ["system.burn_in=2", "system.sequence_length=3", "anneal_steps=320"]
+    words += ["actors.workers=0"] * task.startswith("gymnasium")
     assert mpo_run(*words, "run_dir=whole") == 0
     stored = saved_state("whole")["buffer_state"]["experience"]["obs"]
     (memory,) = jax.tree.leaves(stored["memory"])

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Observation
 from stoix_like.networks.distributions import Categorical
-from stoix_like.platform.placement import REPLICATED, SHARDED
+from stoix_like.platform.placement import REPLICATED, SHARDED, replicated
 from stoix_like.rl.critics import Target
 from stoix_like.rl.duals import Duals
 from stoix_like.rl.optimiser import Optimiser, gradients
@@ -21,6 +21,7 @@ from tests.support import (
     KEY,
     assert_same_bits,
     is_zero,
+    mesh,
     on_devices,
     random_params,
     simulator,
@@ -196,10 +197,12 @@ def test_retrace_weights_later_steps_by_their_clipped_importance():
     sequence = sequence._replace(
         log_prob=policy.log_prob(sequence.action) - np.log([0.25, 0.5, 1, 9])
     )
-    one_step = sequence.reward + 0.99 * system._bootstrap(params, sequence.next_obs, KEY).mean()
+    bootstrap = jax.jit(system._bootstrap)(params, sequence.next_obs, KEY)
+    one_step = sequence.reward + 0.99 * bootstrap.mean()
     error = one_step[1] - q(sequence.action)[1, :, 0]
     expected = one_step[0] + 0.99 * 0.8 * np.array([0.25, 0.5, 1, 1]) * error
-    assert_allclose(system._retrace_target(params, sequence, KEY).mean()[0], expected, atol=1e-5)
+    target = jax.jit(system._retrace_target)(params, sequence, KEY)
+    assert_allclose(target.mean()[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("tau", "period"), [(0.25, 1), (1.0, 3)])
@@ -209,7 +212,7 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
     steps = jax.tree.map(lambda x: np.stack([x] * 4, 1), batch)
     buffer = jax.jit(system.replay.add)(agent.buffer_state, steps)
     update = on_devices(functools.partial(system._update, Optimiser(system.config)))
-    state = agent[:2]
+    state, buffer = jax.device_put((agent[:2], buffer), replicated(mesh()))  # Or it compiles twice.
     assert_same_bits(state[0].ac_params, state[0].target_ac_params)
     for step in (1, 2, 3, 4):
         before = state[0].target_ac_params

@@ -91,7 +91,7 @@ def test_ppos_loss_agrees_with_rlax(continuous):
 
     both = (lambda weights: system.loss(batch, weights, None)[0], by_rlax)
     assert_close(*(jax.jit(jax.value_and_grad(loss))(params.ac_params) for loss in both))
-    assert 0 < system.loss(batch, params.ac_params, None)[1]["policy/clipped"] < 1
+    assert 0 < jax.jit(system.loss)(batch, params.ac_params, None)[1]["policy/clipped"] < 1
 
 
 @pytest.mark.parametrize(("name", "continuous"), [("vmpo", True), ("ppo", False)])

@@ -53,6 +53,7 @@ def test_a_misspelt_system():
     assert (code, err) == (2, "error: unknown system 'mppo'. Did you mean 'mpo' or 'ppo'?\n")
 
 
+@pytest.mark.usefixtures("unrolled_threefry")
 def test_signals_stop_a_run_that_new_processes_finish_as_if_unbroken():
     long = [*TINY, "total_steps=1e9", "eval.every_steps=3200", "anneal_steps=1e6", "run_dir=broken"]
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -133,7 +133,8 @@ def test_the_effective_sample_size():
 
 def test_root_noise_mixes_probabilities_and_follows_its_concentration():
     policy = Categorical.from_logits(jnp.array([0.0, 50, -50]), jnp.array([False, True, True]))
-    noisy = jax.vmap(lambda key: policy.with_noise(key, 0.4, 2.0))(jax.random.split(KEY, 4000))
+    with_noise = jax.jit(jax.vmap(lambda key: policy.with_noise(key, 0.4, 2.0)))
+    noisy = with_noise(jax.random.split(KEY, 4000))
     probs = np.exp(noisy.log_probs)
     assert_allclose(probs.mean(0), [0, 0.8, 0.2], atol=0.01)
     assert_allclose(probs[:, 2].var(), 0.4**2 / 20, rtol=0.1)  # Beta(2, 2) has variance 1/20.
@@ -162,13 +163,15 @@ def test_no_particle_foresees_the_real_coin():
 def test_the_simulator_is_given_squashed_actions():
     """Were they only clipped, every wide sample would give the whole torque."""
     sim = simulator("gymnax/pendulum")
-    state, _ = sim.reset(KEY)
+    state, _ = jax.jit(sim.reset)(KEY)
     policy = SquashedGaussian(jnp.ones((8, 1)), jnp.ones((8, 1)))
     root = Root(jax.tree.map(lambda x: x[0], policy), 0.0, state)
     model = simulator_recurrent_fn(sim, lambda _: (policy, 0.0))
     config = SearchConfig(num_particles=8, search_depth=1)
-    found = smc_policy(root, model, KEY, config=config, temperature=1.0)
-    rewards = jax.vmap(lambda u: sim.step(state, jnp.tanh(u), KEY)[1].reward)(found.actions)
+    found = jax.jit(lambda: smc_policy(root, model, KEY, config=config, temperature=1.0))()
+    rewards = jax.jit(jax.vmap(lambda u: sim.step(state, jnp.tanh(u), KEY)[1].reward))(
+        found.actions
+    )
     assert_allclose(found.advantages, rewards, rtol=1e-6)
 
 

@@ -28,6 +28,7 @@ def test_a_dense_layers_gradient_is_jaxs_own(shape):
         assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.usefixtures("unrolled_threefry")
 def test_unrolled_random_numbers_are_threefrys():
     """The expected words are Random123's known answers."""
     pi, ones = (0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3), (0xFFFFFFFF,) * 4
@@ -90,7 +91,7 @@ def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
 def test_searching_a_few_at_a_time_gives_what_searching_at_once_does(monkeypatch):
     task = simulator("gymnax/cartpole")
     runtime = Trainer(system := small("spo", task.spec, num_envs=5), task).runtime
-    params, start = system.init(KEY).params, episodes.start(task, KEY, 5)
+    params, start = jax.jit(lambda: (system.init(KEY).params, episodes.start(task, KEY, 5)))()
 
     def step():
         return jax.jit(lambda: runtime._step(system, params, start, jax.random.split(KEY, 5)))()

@@ -144,19 +144,19 @@ def test_the_loss_fits_the_search_and_only_the_advantages_reach_the_temperature(
     actions, weights = random.integers(0, 3, (2, 4, 5)), random.dirichlet(np.ones(5), (2, 4))
     advantages, target = random.normal(size=(2, 4, 5)), random.normal(size=(2, 4))
     batch = sequence(obs=obs, sampled_actions=actions, search_policy=weights, advantages=advantages)
-    old, _ = system.forward(params, params.target_ac_params, obs)
+    forward = jax.jit(system.forward)
+    old, _ = forward(params, params.target_ac_params, obs)
     known = np.arange(8).reshape(2, 4) > 1
 
     def parts(weights, duals):
         return system.loss(Batch(params, batch, old, target, known), weights, duals)[1]
 
-    got = parts(params.ac_params, params.dual_params)
-    policy, value = system.forward(params, params.ac_params, obs)
+    got = jax.jit(parts)(params.ac_params, params.dual_params)
+    policy, value = forward(params, params.ac_params, obs)
     likelihood = (weights * np.take_along_axis(np.asarray(policy.log_probs), actions, -1)).sum(-1)
     temperature = rlax.LagrangePenalty(params.dual_params.temperature, system.config.epsilon)
-    by_rlax, *_ = rlax.mpo_compute_weights_and_temperature_loss(
-        advantages.reshape(8, 5).T, temperature, lambda x: x
-    )
+    e_step = rlax.mpo_compute_weights_and_temperature_loss
+    by_rlax, *_ = jax.jit(lambda x: e_step(x, temperature, lambda x: x))(advantages.reshape(8, 5).T)
     assert_allclose(got["loss/policy"], -likelihood.mean(), rtol=1e-5)
     assert_allclose(got["loss/temperature"], by_rlax.mean(), rtol=1e-5)
     assert_allclose(got["loss/critic"], (0.5 * known * (value - target) ** 2).mean(), rtol=1e-5)
