@@ -107,12 +107,9 @@ def load_policy(
     """
     if torso is not None:
         _torso_settings(torso)
-    asked: dict[str, Any] = {
-        "checkpoint": checkpoint,
-        "member": member,
-        "allow": allow if isinstance(allow, str) else list(allow),
-    }
-    asked |= {"ema": ema, "env": {"name": env} if env else {}}
+    asked: dict[str, Any] = {"checkpoint": checkpoint, "member": member, "ema": ema}
+    asked |= {"allow": allow if isinstance(allow, str) else list(allow)}
+    asked |= {"env": {"name": env} if env else {}}
     asked |= {"network": {"activation": activation} if activation else {}}
     with patches.for_a_run():
         saved = opening.open_policy(path, parse(Request, asked))

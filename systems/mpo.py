@@ -133,7 +133,8 @@ class MPO(OffPolicy[MPOConfig]):
         config, (steps, memory, recorded, offline) = self.config, sample
         estimate = self._retrace_target if config.returns == "retrace" else self._n_step_target
         target = estimate(params, steps, keys[0])
-        params = params.with_returns(target.mean(), config.value_rate, self.critic, self.network)
+        rate, network = config.value_rate, self.network_class
+        params = params.with_returns(target.mean(), rate, self.critic, network)
         return Batch(params, self._trained(steps), target, keys[1], memory, recorded, offline)
 
     def loss(self, batch: Batch, weights: Tree, duals: Duals) -> tuple[Array, Metrics]:

@@ -10,7 +10,7 @@ action that is played. Each gradient step on sequences from the last few rollout
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import WorldModel
 from stoix_like.core.system import Mode, NetworkConfig
-from stoix_like.core.types import EpisodeMetrics, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.core.types import Agent, EpisodeMetrics, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.networks.distributions import Distribution
 from stoix_like.rl.actor_critic import select_action
 from stoix_like.rl.critics import Units
@@ -57,7 +57,7 @@ class SPOConfig(SearchConfig, ReplayConfig, DualConfig):
     store_next_obs: bool = setting(True, "Keep true successors, to bootstrap from at time limits.")
     value_scale: float = setting(
         1.0,
-        "The return that a critic's output of 1 stands for, if `normalise_values` is off.",
+        "Returns per unit of critic output, without `normalise_values`.",
         above=0,
         defines_critic=True,
     )
@@ -155,11 +155,15 @@ class SPO(OffPolicy[SPOConfig]):
     def sequence_spec(self, fraction: float) -> None:
         """SPO cannot learn from a dataset, which has no searches."""
 
+    def learn(self, agent: Agent, rollout: Rollout, key: Key, progress: Array) -> Any:
+        """Learns from replay alone, also if a subclass has its own way with a dataset."""
+        return OffPolicy.learn_with_dataset(self, agent, None, key, progress)
+
     def prepare_batch(self, params: Params, sample: Sample, keys: Key) -> Batch:
         """Adds the target policy and the critic's target, and updates PopArt with that."""
         old_policy, old_value = self.forward(params, params.target_ac_params, sample.steps.obs)
         target, known = self._critic_target(params, sample.steps, old_value)
-        params = params.with_returns(target, self.config.value_rate, network=self.network)
+        params = params.with_returns(target, self.config.value_rate, network=self.network_class)
         return Batch(params, sample.steps, old_policy, target, known)
 
     def loss(self, batch: Batch, weights: Tree, duals: Duals) -> tuple[Array, Metrics]:

@@ -14,14 +14,18 @@ from stoix_like.config.schema import EnvConfig, RunConfig
 from stoix_like.core.settings import settings_with
 from stoix_like.core.suite import Suite
 from stoix_like.experiment import run
+from stoix_like.experiment.resolve import resolve
+from stoix_like.networks.actor_critic import ActorQNetwork
 from stoix_like.networks.distributions import Categorical
 from stoix_like.platform import patches
 from stoix_like.search.base import RecurrentFnOutput, Root
 from stoix_like.search.smc import SearchConfig, smc_policy
-from systems.mpo import MPOConfig
+from stoix_like.storage.run_directory import RunDirectory
+from systems.mpo import MPO, MPOConfig
 from tests.support import (
     FIXTURES,
     KEY,
+    built,
     copy_of,
     finish,
     launch,
@@ -56,11 +60,39 @@ def test_a_search_needs_only_a_recurrent_fn():
 def test_a_network_knows_which_weights_are_the_policys(shared, of_policy):
     system = small_mpo(simulator("probe/recall").spec, network={"shared": shared, "memory": "gru"})
     network, weights = system.network, jax.eval_shape(system.network.initial_weights, KEY)
-    policy, critic = (
-        set(x(weights)["params"]) for x in (network.policy_weights, network.critic_weights)
-    )
+    policy, critic = (set(x["params"]) for x in network.split_weights(weights))
     assert policy == {*of_policy, "action_head"}
     assert critic == set(weights["params"]) - policy >= {"critic_head"}
+
+
+def test_a_new_run_takes_over_what_its_own_network_counts_as_the_policy():
+    class Frozen(ActorQNetwork):
+        @staticmethod
+        def split_weights(weights):
+            return {"params": {}}, weights
+
+    class Mine(MPO):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.network = Frozen(self.network.config, self.spec)
+
+    overrides = {"env": "gymnax/pendulum", "init_from": str(FIXTURES / "mpo")}
+    assert "policy and critic" in built(MPO, overrides).notices[-1]
+    with pytest.raises(stoix_like.UsageError, match=r"has action_head/.* where this run has None"):
+        built(Mine, overrides)
+
+
+def test_a_run_without_a_checkpoint_starts_again_from_the_source_that_it_saved():
+    saved = resolve(MPO, {"env": "gymnax/pendulum", "init_from": str(copy_of("mpo", "a/source"))})
+    directory = RunDirectory.at("run")
+    directory.path.mkdir()
+    directory.write_info({})
+    directory.write_config(saved.config.as_saved())
+    copy_of("spo", "b/source")
+    resumed = resolve(MPO, {"run_dir": "run", "init_from": "b/source"})
+    assert (resumed.config.init_from, resumed.source.system) == ("a/source", "mpo")
+    with pytest.raises(stoix_like.UsageError, match="cannot resume with init_from=nowhere"):
+        resolve(MPO, {"run_dir": "run", "init_from": "nowhere"})
 
 
 def test_one_record_adds_a_suite(monkeypatch):
@@ -85,8 +117,8 @@ def test_a_command_resolves_its_settings_once(kind, monkeypatch):
         "resumed": [f"run_dir={copy_of('mpo')}"],
         "from a policy": ["env=gymnax/pendulum", f"init_from={FIXTURES / 'mpo'}"],
     }[kind]
-    resolved, started, resolve = [], [], layers.resolve_settings
-    monkeypatch.setattr(layers, "resolve_settings", lambda *x: resolved.append(x) or resolve(*x))
+    resolved, started, merge = [], [], layers.resolve_settings
+    monkeypatch.setattr(layers, "resolve_settings", lambda *x: resolved.append(x) or merge(*x))
     monkeypatch.setattr(run, "run", lambda *x: started.append(x))
     assert mpo_command(*words) == 0
     assert (len(resolved), len(started)) == (1, 1)

@@ -4,6 +4,7 @@ import importlib.util
 import re
 from dataclasses import dataclass
 
+import flax.linen as nn
 import jax
 import pytest
 
@@ -14,7 +15,17 @@ from stoix_like.core.settings import settings_with
 from systems.mpo import MPO, MPOConfig
 from systems.spo import SPO, SPOConfig
 from tests import surface
-from tests.support import AS_A_USER, KEY, ROOT, built, finish, launch, simulator, small_mpo
+from tests.support import (
+    AS_A_USER,
+    KEY,
+    ROOT,
+    built,
+    finish,
+    launch,
+    observation,
+    simulator,
+    small_mpo,
+)
 
 RELEASED = ROOT / "tests/data/released"
 
@@ -86,6 +97,36 @@ def test_lesson_and_study_can_be_overridden_and_called_under_their_released_name
     assert {"studied", "loss/critic"} < set(
         jax.eval_shape(jax.vmap(learn, axis_name="data"), KEY[None])
     )
+
+
+def test_a_study_of_ones_own_may_call_spos_learn():
+    class Mine(SPO):
+        def study(self, agent, recorded, key, progress):
+            return self.learn(agent, None, key, progress)
+
+    system = Mine(SPOConfig(), NetworkConfig(), simulator("probe/detour").spec, 4)
+    study = jax.vmap(lambda key: system.study(system.init(key), None, key, 0.0), axis_name="data")
+    assert "loss/policy" in jax.eval_shape(study, KEY[None])[1]
+
+
+def test_an_actor_critic_may_put_a_plain_flax_module_in_the_networks_place():
+    class Plain(nn.Module):
+        @nn.compact
+        def __call__(self, obs):
+            return None, nn.Dense(3)(obs.agent_view)
+
+        def initial_weights(self, key):
+            return self.init(key, observation(spec, 0.0))
+
+    spec, base = simulator("probe/detour").spec, released("new_algorithm").A2C
+    system = base(base.Config(), NetworkConfig(), spec, 4)
+    system.network = Plain()
+
+    def value(key):
+        params = system.init(key).params
+        return system.forward(params, params.ac_params, observation(spec, 1.0))[1]
+
+    assert jax.eval_shape(value, KEY).shape == (3,)
 
 
 def test_a_subclass_may_have_settings_that_another_system_has_too():

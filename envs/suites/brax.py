@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +20,6 @@ from stoix_like.platform import patches
 from ..adapting import parameter_names, refuse_unknown, reported_success, traced_space
 
 with contextlib.redirect_stdout(io.StringIO()):  # It reports optional GPU back ends as missing.
-    import mujoco
     from brax import envs as brax_envs
     from brax.envs.wrappers import training
 
@@ -99,12 +97,6 @@ def make(name: str, kwargs: Mapping[str, Any]) -> BraxEnvironment:
     refuse_unknown(kwargs, accepted)
     arguments = dict(kwargs)
     time_limit = int(arguments.pop("episode_length", EPISODE_LENGTH))
-    # Both libraries warn about Brax's own model files, which a user can do nothing about.
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda message: None)
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            env = brax_envs.get_environment(name, **arguments)
-    finally:
-        mujoco.set_mju_user_warning(handler)
+    with patches.silent_mujoco():
+        env = brax_envs.get_environment(name, **arguments)
     return BraxEnvironment(name, env, time_limit)

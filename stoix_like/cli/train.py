@@ -102,7 +102,11 @@ def _show(system: type[System], flags: argparse.Namespace) -> None:
     """Prints the settings for `--help` or `--cfg`, resolved if a task or a run is named."""
     overrides = arguments.compose(flags, flags.overrides)
     if "env" in overrides or "run_dir" in overrides:
-        config, origin = resolve(system, overrides).config, "as they would be"
+        resolved = resolve(system, overrides)  # Only a built network shows if `init_from` fits.
+        config, origin = (
+            (build(resolved) if resolved.source else resolved).config,
+            "as they would be",
+        )
     else:
         config, origin = layers.parse_run(system, overrides), "before a task's presets apply"
     if flags.help:

@@ -39,12 +39,10 @@ def parse_run(system: type[System], *layers: Layer) -> RunConfig:
     values = _merged(*map(_long_form, layers))
     of_system = values.get("system", {})
     name = name_of(system)
-    if (overrides := str(of_system.get("name", name))) != name:
-        if overrides not in catalogue.SYSTEMS:
-            raise unknown("system", overrides, catalogue.SYSTEMS)
-        raise UsageError(
-            f"this command runs {name}. For {overrides}: python -m systems.{overrides}"
-        )
+    if (asked := str(of_system.get("name", name))) != name:
+        if asked not in catalogue.SYSTEMS:
+            raise unknown("system", asked, catalogue.SYSTEMS)
+        raise UsageError(f"this command runs {name}. For {asked}: python -m systems.{asked}")
     refuse_unknown_keys(values, RunConfig(system=system.Config()))
     of_system = parse(system.Config, {**of_system, "name": name}, "system.")
     config = parse(RunConfig, {**values, "system": of_system})
@@ -61,7 +59,8 @@ def parse_given(system: type[System], overrides: Layer, saved: Layer | None = No
     """
     overrides = _long_form(overrides)
     refuse_unknown_keys(overrides, RunConfig(system=system.Config()))
-    given = parse_run(system, {**_merged(saved or {}, overrides), "system": {}})
+    values = _merged(saved or {}, overrides)
+    given = parse_run(system, {**values, "system": values.get("system", {}).get("name", {})})
     catalogue.suite_of(given.env.name)
     names = [
         "" if "name" in overrides.get("env", {}) else catalogue.code_of(given.env.name),
@@ -72,10 +71,7 @@ def parse_given(system: type[System], overrides: Layer, saved: Layer | None = No
 
 
 def resolve_settings(
-    system: type[System],
-    overrides: Layer,
-    saved: Layer | None = None,
-    inherited: Layer | None = None,
+    system: type[System], overrides: Layer, saved: Layer | None = None, source: Layer | None = None
 ) -> RunConfig:
     """Every setting of a run.
 
@@ -83,14 +79,11 @@ def resolve_settings(
         system: The algorithm.
         overrides: What the user gave.
         saved: The run's config.yaml, if it is being resumed. It takes the place of the presets.
-        inherited: The settings that the weights of `init_from` depend on.
+        source: The settings that the weights of `init_from` depend on.
     """
     given, overrides = parse_given(system, overrides, saved), _long_form(overrides)
-    named = (
-        [presets.network_layer(given.network.name)]
-        if "name" in overrides.get("network", {})
-        else []
-    )
+    chooses_network = "name" in overrides.get("network", {})
+    named = [presets.network_layer(given.network.name)] if chooses_network else []
     if saved is not None:
         # A run that stopped at its return must be able to go on when the key is left out.
         config = parse_run(system, saved, {"stop_at_return": None}, *named, overrides)
@@ -99,11 +92,9 @@ def resolve_settings(
     if given.dataset != DatasetConfig() and not given.dataset.name:
         raise UsageError("dataset.* has no effect without dataset=ID.")
     preset = given.preset or ("accelerator" if given.compile_for or _has_accelerator() else "cpu")
-    own = [inherited or {}, *named, overrides]
-    cases = {
-        "memory": _merged(*own).get("network", {}).get("memory"),
-        "offline": given.dataset.offline,
-    }
+    own = [source or {}, *named, overrides]
+    memory = _merged(*own).get("network", {}).get("memory")
+    cases = {"memory": memory, "offline": given.dataset.offline}
     tuned = presets.tuned_layers(name_of(system), given.env.name, preset, *filter(cases.get, cases))
     config = parse_run(system, *tuned, *own, {"preset": preset})
     config = dataclasses.replace(config, init_from=_portable(config.init_from))

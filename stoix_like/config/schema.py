@@ -102,10 +102,7 @@ class DatasetConfig:
         256, "The most of the dataset that a process holds in memory.", least=1
     )
     download: bool = setting(
-        False,
-        "Fetch the dataset from Minari's remote if it is not here.",
-        adjustable=True,
-        defines_method=False,
+        False, "Download the dataset if it is missing.", adjustable=True, defines_method=False
     )
 
     def __post_init__(self) -> None:
@@ -121,17 +118,10 @@ class ActorsConfig:
         1, "Actor threads, which share `num_envs` among them.", least=1, most=256
     )
     lag: int = setting(
-        1,
-        "Learning phases by which the actors' parameters trail the learner's.",
-        least=0,
-        most=16,
-        adjustable=False,
+        1, "Learning phases by which actors trail the learner.", least=0, most=16, adjustable=False
     )
     workers: int | None = setting(
-        None,
-        "Processes that step the environments; 0 for none. Default: by the task.",
-        least=0,
-        most=1024,
+        None, "Processes that step environments; 0 for none. Default: by task.", least=0, most=1024
     )
     timeout: float = setting(60.0, "Seconds after which an environment counts as hung.", above=0)
     devices: tuple[int, ...] = setting(

@@ -38,10 +38,7 @@ class SystemConfig:
         True, "Standardise the critic's targets (PopArt).", defines_critic=True
     )
     value_rate: float = setting(
-        3e-3,
-        "Step size of the running mean and deviation of the critic's targets.",
-        above=0,
-        most=1,
+        3e-3, "Step size of the statistics of the critic's targets.", above=0, most=1
     )
     critic_weight: float = setting(1.0, "Weight of the critic's loss.", least=0)
     ema_decay: float | None = setting(

@@ -38,11 +38,7 @@ class Loader:
     """A run's dataset. Making a loader reads only its description; `prepare` reads the episodes."""
 
     def __init__(
-        self,
-        config: DatasetConfig,
-        spec: EnvSpec,
-        sequence_spec: SequenceSpec,
-        seeds: list[int],
+        self, config: DatasetConfig, spec: EnvSpec, sequence_spec: SequenceSpec, seeds: list[int]
     ) -> None:
         """Opens the dataset. `seeds` has one for each member that is trained in this program."""
         self.config, self.sequence_spec = config, sequence_spec

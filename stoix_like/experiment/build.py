@@ -93,7 +93,7 @@ class Experiment:
             from stoix_like.policies import transfer
 
             shapes = self.runtime.population.member_shapes(params)
-            params = transfer.initial_params(self.source, self.config, params, shapes)
+            params = transfer.initial_params(self.source, self.runtime.system, params, shapes)
         elif self.loader and running and self.config.dataset.statistics != "running":
             fixed = RunningStatistics.fixed(*self.loader.statistics)
             params = params._replace(observation_stats=place_like(running, fixed))
@@ -176,9 +176,8 @@ def _notices(config: RunConfig, runtime: Runtime, source: "SavedPolicy | None") 
         from stoix_like.policies import transfer
 
         yield from source.notes
-        yield transfer.check_source(
-            source, config, runtime.population.member_shapes(runtime.abstract_state.params)
-        )
+        shapes = runtime.population.member_shapes(runtime.abstract_state.params)
+        yield transfer.check_source(source, config, runtime.system, shapes)
     if config.system.anneal and (config.anneal_steps or math.inf) < config.total_steps:
         yield f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after."
     if not config.checkpoint.replay and runtime.abstract_state.buffer_state is not None:

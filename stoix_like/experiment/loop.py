@@ -27,13 +27,9 @@ class Loop:
     """Drives any `Runtime` from a resume point to the end of the run."""
 
     def __init__(
-        self,
-        context: RunContext,
-        start: ResumePoint,
-        callbacks: CallbackList,
-        interrupts: Interrupts,
+        self, run: RunContext, start: ResumePoint, callbacks: CallbackList, interrupts: Interrupts
     ) -> None:
-        experiment, directory, _, self._confirm_lock = context
+        experiment, directory, _, self._confirm_lock = run
         self.experiment, self.config, self.callbacks = experiment, experiment.config, callbacks
         self.step = self.saved_step = start.step
         # Several processes heed a signal only once all know of it, so that they save together.

@@ -1,10 +1,10 @@
 """The first of a run's three stages: its settings are resolved, and fitted to its devices.
 
-Nothing is written here, and no suite is imported, so a mistake is told quickly.
+Nothing is written here, and unless `init_from` needs one no suite is imported, so a mistake is told
+quickly.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,24 +55,17 @@ def resolve(
         owns_process: Whether the process exists for this run alone. Only then are a CPU's cores
             shared out to suit the run, since that cannot be undone once JAX has started.
     """
-    where = layers.parse_run(
-        system, {k: overrides[k] for k in ("run_dir", "cluster") if k in overrides}
-    )
+    place = {key: overrides[key] for key in ("run_dir", "cluster") if key in overrides}
+    where = layers.parse_run(system, place)
     if devices is None:
         cpu.skip_absent_tpu()
         cluster.join(where.cluster)
-    arrange = owns_process and cpu.is_only_platform()
-    return hosts.raise_together(
-        lambda: _resolve(system, overrides, where.run_dir, devices, arrange)
-    )
+    arguments = (system, overrides, where.run_dir, devices, owns_process and cpu.is_only_platform())
+    return hosts.raise_together(lambda: _resolve(*arguments))
 
 
 def _resolve(
-    system: type[System],
-    overrides: Layer,
-    run_dir: str | None,
-    devices: Sequence[Any] | None,
-    arrange_cores: bool,
+    system: type[System], overrides: Layer, run_dir: str | None, devices: Any, arrange_cores: bool
 ) -> ResolvedRun:
     saved = RunDirectory.at(run_dir).read_config() if run_dir else None
     given = layers.parse_given(system, overrides, saved)
@@ -81,9 +74,11 @@ def _resolve(
     if arrange_cores and separable:  # A population gets a device on each core.
         cpu.make_devices(_largest_divisor(members, len(cpu.cores())))
 
-    source = _open_source(given, overrides) if given.init_from else None
+    source = _open_source(given, overrides) if given.init_from and saved is None else None
     inherited = source.inherited_settings(given.system.name) if source else None
     config = layers.resolve_settings(system, overrides, saved, inherited)
+    if config.init_from and saved is not None:  # Its network is among the saved settings already.
+        source = _open_source(config, overrides)
     if arrange_cores and separable and _is_small(config):
         cpu.use_one_thread_per_device()
 
@@ -113,9 +108,8 @@ def _open_source(given: RunConfig, overrides: Layer) -> "SavedPolicy | None":
     network = {"activation": given.network.activation} if told else {}
     env = layers.preset_env(given.env.name)
     env = dataclasses.replace(env, kwargs=env.kwargs | given.env.kwargs)
-    make_task = functools.partial(catalogue.make_task, env)
-    request = StartRequest(allow=given.allow, network=network)
-    return opening.open_policy(str(given.init_from), request, lambda _: (env, make_task()))
+    path, request = str(given.init_from), StartRequest(allow=given.allow, network=network)
+    return opening.open_policy(path, request, lambda _: (env, catalogue.make_task(env)))
 
 
 def _is_small(config: RunConfig) -> bool:

@@ -60,10 +60,8 @@ def find_resume_point(
 def _read(experiment: Experiment, checkpoint: Path) -> tuple[ResumePoint, LearnerState]:
     progress, runtime = checkpoints.read_progress(checkpoint), experiment.runtime
     facts = {key: progress[key] for key in ("step", "wall_s", "learning_from")}
-    start, template = (
-        ResumePoint(PopulationStatus.from_json(progress), [], **facts),
-        runtime.abstract_state,
-    )
+    start = ResumePoint(PopulationStatus.from_json(progress), [], **facts)
+    template = runtime.abstract_state
     if experiment.loader:
         experiment.loader.require_same(progress["dataset"])
     if template.buffer_state is not None and not progress["has_replay"]:

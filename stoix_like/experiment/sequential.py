@@ -59,11 +59,8 @@ class SequentialPopulation:
             for index in range(len(self.experiment.members))
             for line in metrics.read_lines(self.directory.member(index).metrics)
         ]
-        step, diverged = (
-            self.lines[-1]["step"] if self.lines else 0,
-            diverged_to_json(self.diverged),
-        )
-        self.info.update(status=status, step=step, diverged=diverged)
+        step = self.lines[-1]["step"] if self.lines else 0
+        self.info.update(status=status, step=step, diverged=diverged_to_json(self.diverged))
         self.directory.write_info(self.info)
         if self.lines:
             metrics.MetricsWriter(self.directory.metrics, self.lines)

@@ -107,17 +107,13 @@ class ActorNetwork(nn.Module):
 
         return self.init(key, method=touch_every_layer)
 
+    @staticmethod
     @nn.nowrap
-    def policy_weights(self, weights: Tree) -> Tree:
-        """The part of an actor-critic's `weights` that acting needs, and that an export keeps."""
-        own = (f"{self.roles[0]}_torso", f"{self.roles[0]}_memory", "action_head")
-        return {"params": {name: x for name, x in weights["params"].items() if name in own}}
-
-    @nn.nowrap
-    def critic_weights(self, weights: Tree) -> Tree:
-        """The rest of `weights`. A shared torso counts as the policy's."""
-        own = self.policy_weights(weights)["params"]
-        return {"params": {name: x for name, x in weights["params"].items() if name not in own}}
+    def split_weights(weights: Tree) -> tuple[Tree, Tree]:
+        """The weights that acting needs, with any shared torso, and those of the critic alone."""
+        critic = {name: x for name, x in weights["params"].items() if name.startswith("critic_")}
+        policy = {name: x for name, x in weights["params"].items() if name not in critic}
+        return {"params": policy}, {"params": critic}
 
     @staticmethod
     @nn.nowrap
@@ -127,15 +123,15 @@ class ActorNetwork(nn.Module):
         head = {**head, heads.OUTPUT_LAYER: rescale(head[heads.OUTPUT_LAYER])}
         return {"params": {**weights["params"], "critic_head": head}}
 
+    @staticmethod
     @nn.nowrap
-    def initial_observation_stats(self) -> RunningStatistics | None:
+    def initial_observation_stats(spec: EnvSpec) -> RunningStatistics | None:
         """The statistics that `normalise` takes. None if no part of an observation needs any."""
-        return (
-            None if 0 in view_shape(self.spec) else RunningStatistics.initial(view_shape(self.spec))
-        )
+        return None if 0 in view_shape(spec) else RunningStatistics.initial(view_shape(spec))
 
+    @staticmethod
     @nn.nowrap
-    def normalise(self, obs: Observation, stats: RunningStatistics | None) -> Observation:
+    def normalise(obs: Observation, stats: RunningStatistics | None) -> Observation:
         """The observation as this network takes it, with its numeric parts standardised."""
         return obs if stats is None else Normaliser.of(stats)(obs)
 

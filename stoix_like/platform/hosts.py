@@ -70,10 +70,8 @@ def all_gather_json(value: Any) -> list[Any]:
     size = 1 << max(
         10, int(all_gather_arrays(np.int32(len(text))).max()).bit_length()
     )  # Few programs.
-    return [
-        json.loads(x.tobytes())
-        for x in all_gather_arrays(np.frombuffer(text.ljust(size), np.uint8))
-    ]
+    texts = all_gather_arrays(np.frombuffer(text.ljust(size), np.uint8))
+    return [json.loads(x.tobytes()) for x in texts]
 
 
 def raise_together(function: Callable[[], T], *kinds: type[Exception]) -> T:

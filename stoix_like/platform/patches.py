@@ -117,10 +117,8 @@ def quiet_orbax() -> Iterator[None]:
         if str(failure.exc_value) != "Event loop is closed":
             report(failure)
 
-    with (
-        attribute_replaced(sys, "unraisablehook", unless_a_late_write),
-        contextlib.ExitStack() as undo,
-    ):
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(attribute_replaced(sys, "unraisablehook", unless_a_late_write))
         for logger in map(logging.getLogger, ("absl", "asyncio")):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
@@ -137,11 +135,9 @@ def for_hydra(arguments: Sequence[str]) -> Iterator[None]:
 
     read = ConfigSource._get_header_dict  # noqa: SLF001
     header = staticmethod(lambda text: read(text.lstrip("\ufeff")))
-    with (
-        attribute_replaced(sys, "argv", [sys.argv[0], *arguments]),
-        attribute_replaced(ConfigSource, "_get_header_dict", header),
-        contextlib.ExitStack() as undo,
-    ):
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(attribute_replaced(sys, "argv", [sys.argv[0], *arguments]))
+        undo.enter_context(attribute_replaced(ConfigSource, "_get_header_dict", header))
         undo.callback(os.environ.update, HYDRA_FULL_ERROR=os.getenv("HYDRA_FULL_ERROR", ""))
         os.environ["HYDRA_FULL_ERROR"] = "1"
         yield
@@ -167,6 +163,18 @@ def hush_mujoco() -> None:
     """
     if (mujoco := sys.modules.get("mujoco")) and not mujoco.get_mju_user_warning():
         mujoco.set_mju_user_warning(_mujoco_warning)
+
+
+@contextlib.contextmanager
+def silent_mujoco() -> Iterator[None]:
+    """Drops MuJoCo's and Python's warnings, for loading model files that a user cannot change."""
+    import mujoco
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
+        undo.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+        mujoco.set_mju_user_warning(lambda message: None)
+        yield
 
 
 def _unhush_mujoco() -> None:

@@ -67,17 +67,16 @@ class SavedNetwork:
     """A trained network and its statistics: what an export or `init_from` is made from."""
 
     config: NetworkConfig
-    weights: Tree  # They include the critic's, if the meaning of its outputs is known.
+    weights: Tree  # The policy's.
     normaliser: Normaliser | None = None
     observation_stats: RunningStatistics | None = None  # For a new run to continue from.
     value_stats: RunningStatistics | None = None
+    critic_weights: Tree = None  # If the meaning of the critic's outputs is known.
     critic_settings: dict[str, Any] = field(default_factory=dict)  # What defines the critic.
 
     def policy_only(self, spec: EnvSpec) -> tuple[PolicyOnlyPlayer, PolicyOnlyParams]:
         """A player and its parameters, which act with the policy and leave out the critic."""
-        player = PolicyOnlyPlayer(self.config, spec)
-        weights = player.network.policy_weights(self.weights)
-        return player, PolicyOnlyParams(weights, self.normaliser)
+        return PolicyOnlyPlayer(self.config, spec), PolicyOnlyParams(self.weights, self.normaliser)
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,17 @@ class ActorCritic(System[C]):
         super().__init__(config, network, spec, num_envs)
         self.network: ActorNetwork = ActorValueNetwork(network, spec)
 
+    @property
+    def network_class(self) -> type[ActorNetwork]:
+        """What knows the network's parts. A foreign module is taken to have the built-in layout."""
+        return type(self.network) if isinstance(self.network, ActorNetwork) else ActorNetwork
+
     def init(self, key: Key) -> Agent:
         """The new agent. With a `DualConfig` it has duals and a target network."""
         config, spec = self.config, self.spec
         duals = Duals.of(config, spec) if isinstance(config, DualConfig) else None
-        params = Params.initial(self.network.initial_weights(key), duals, config, self.network)
+        stats = self.network_class.initial_observation_stats(spec)
+        params = Params.initial(self.network.initial_weights(key), duals, stats, config)
         return Agent(params, Optimiser(config).init(params))
 
     def acting_weights(self, params: Params, mode: Mode) -> Tree:
@@ -50,7 +56,9 @@ class ActorCritic(System[C]):
         Returns:
             The policy, and the critic's output in standard units: V [...], or Q as a function.
         """
-        return self.network.bind(weights)(self.network.normalise(obs, params.observation_stats))
+        return self.network.bind(weights)(
+            self.network_class.normalise(obs, params.observation_stats)
+        )
 
     def policy(self, params: Params, obs: Observation, mode: Mode) -> Distribution:
         """The policy to act with at raw observations [...], from the weights that suit `mode`."""
@@ -62,12 +70,14 @@ class ActorCritic(System[C]):
 
     def recall(self, params: Params, obs: Observation, mode: Mode) -> Tree:
         """The network's recurrent state after one raw observation, or None."""
-        obs = self.network.normalise(obs, params.observation_stats)
+        obs = self.network_class.normalise(obs, params.observation_stats)
         return self.network.recall(self.acting_weights(params, mode), obs)
 
     def unroll_memory(self, params: Params, weights: Tree, obs: Observation) -> tuple[Tree, Tree]:
         """The recurrent states before and after each of the raw observations [T, B]."""
-        return self.network.unroll(weights, self.network.normalise(obs, params.observation_stats))
+        return self.network.unroll(
+            weights, self.network_class.normalise(obs, params.observation_stats)
+        )
 
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
         """Updates the observation statistics with a rollout [T, B]."""

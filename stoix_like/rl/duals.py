@@ -116,16 +116,8 @@ def e_step(
     kl = (weights * (logits - log_norm)).sum(0).mean()
     # The dual and its exact slope: differentiating through 1 / eta would square an eta of 1e-8.
     loss = eta * epsilon + (best + eta * log_norm).mean() + (temperature - eta) * (epsilon - kl)
-    return (
-        weights,
-        loss,
-        {
-            "loss/temperature": loss,
-            "kl/e_step": kl,
-            "kl/e_step_budget": epsilon,
-            "dual/temperature": eta,
-        },
-    )
+    kls = {"kl/e_step": kl, "kl/e_step_budget": epsilon}
+    return weights, loss, {"loss/temperature": loss, **kls, "dual/temperature": eta}
 
 
 def kl_penalty(

@@ -87,13 +87,15 @@ class OnPolicy(ActorCritic[C]):
             `params` with newer value statistics, the batch [T * B], and the critic's metrics.
         """
         config, network, stats = self.config, self.network, params.observation_stats
-        obs, next_obs = (network.normalise(x, stats) for x in (rollout.obs, rollout.next_obs))
+        obs, next_obs = (
+            self.network_class.normalise(x, stats) for x in (rollout.obs, rollout.next_obs)
+        )
         value, next_value = (
             params.units.to_value(network.bind(params.ac_params)(x)[1]) for x in (obs, next_obs)
         )
         ends = (rollout.terminated, rollout.truncated)
         target = lambda_returns(rollout.reward, *ends, config.gamma, next_value, config.gae_lambda)
-        params = params.with_returns(target, config.value_rate, network=network)
+        params = params.with_returns(target, config.value_rate, network=self.network_class)
 
         errors, targets = (RunningStatistics.initial().updated(x) for x in (target - value, target))
         advantage = (target - value - errors.mean) / errors.deviation(floor=1e-5)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import optax
@@ -29,16 +29,13 @@ class Params(NamedTuple):
     ema_ac_params: Tree = None  # their moving average, if `system.ema_decay` is set
 
     @classmethod
-    def initial(
-        cls, weights: Tree, duals: Duals | None, config: SystemConfig, network: ActorNetwork
-    ) -> Self:
+    def initial(cls, weights: Tree, duals: Duals | None, stats: Tree, config: SystemConfig) -> Self:
         """The parameters at the start. The target and the average begin as `weights`."""
-        stats = network.initial_observation_stats() if config.normalise_observations else None
         return cls(
             ac_params=weights,
             target_ac_params=None if duals is None else weights,
             dual_params=duals,
-            observation_stats=stats,
+            observation_stats=stats if config.normalise_observations else None,
             value_stats=RunningStatistics.initial() if config.normalise_values else None,
             ema_ac_params=None if config.ema_decay is None else weights,
         )
@@ -59,11 +56,7 @@ class Params(NamedTuple):
         return self._replace(observation_stats=self.observation_stats.updated(obs.agent_view))
 
     def with_returns(
-        self,
-        returns: Array,
-        rate: Array | float,
-        critic: Critic = SCALAR,
-        network: ActorNetwork | None = None,
+        self, returns: Array, rate: Array | float, critic: Critic = SCALAR, network: Any = None
     ) -> "Params":
         """Updates the value statistics, and rescales the critic so that its values stay (PopArt).
 
@@ -71,7 +64,7 @@ class Params(NamedTuple):
             returns: [...] the critic's newest targets on this device.
             rate: [] the step size of the statistics.
             critic: How the critic's outputs stand for a value.
-            network: The network that the weights belong to, if it is not the built-in one.
+            network: The `ActorNetwork` that the weights belong to, if not the built-in one.
         """
         if self.value_stats is None:
             return self

@@ -31,11 +31,7 @@ class SearchConfig(SystemConfig):
     )
     resample_period: int = setting(4, "Steps between `periodic` resamplings.", least=1, acting=True)
     ess_threshold: float = setting(
-        0.5,
-        "`ess` resamples when the effective share of particles falls below this.",
-        least=0,
-        most=1,
-        acting=True,
+        0.5, "`ess` resamples below this effective share.", least=0, most=1, acting=True
     )
 
 

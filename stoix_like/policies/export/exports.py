@@ -70,8 +70,7 @@ def write(saved: SavedPolicy, out: Path, with_onnx: bool) -> list[Path]:
             (out / name).unlink(missing_ok=True)
         (out / PARAMS).rmtree(missing_ok=True)
         files.made((out / STATISTICS).parent)
-    weights = ActorNetwork(network.config, spec).policy_weights(network.weights)
-    trees.write(out / PARAMS, weights)
+    trees.write(out / PARAMS, network.weights)
     files.write_json(out / STATISTICS, _statistics(network, spec))
     if model:
         files.write_whole(out / ONNX, model)
@@ -82,7 +81,7 @@ def write(saved: SavedPolicy, out: Path, with_onnx: bool) -> list[Path]:
         **{key: dataclasses.asdict(getattr(saved, key)) for key in ("env", "evaluation")},
         "network": dataclasses.asdict(network.config),
         "spec": spec.to_json(),
-        "checksums": trees.checksums(weights),
+        "checksums": trees.checksums(network.weights),
     }
     files.write_json(out / DESCRIPTION, description)
     return [out / name for name in (DESCRIPTION, PARAMS, STATISTICS, *[ONNX] * bool(model))]

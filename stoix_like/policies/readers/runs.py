@@ -72,12 +72,14 @@ def network_of(system: System, config: RunConfig, params: Params) -> SavedNetwor
     if not isinstance(system, ActorCritic):
         return None
     stats = params.observation_stats
+    policy, critic = system.network_class.split_weights(system.acting_weights(params, Mode()))
     return SavedNetwork(
         config.network,
-        weights=system.acting_weights(params, Mode()),
+        weights=policy,
         normaliser=stats and jax.device_get(Normaliser.of(stats)),
         observation_stats=stats,
         value_stats=params.value_stats,
+        critic_weights=critic,
         critic_settings=settings_with(config.system, "defines_critic"),
     )
 
