@@ -41,7 +41,7 @@ def find_resume_point(
         return ResumePoint(fresh, []), None
     lines = metrics.read_lines(directory.metrics)
     try:
-        (start, state), faults = checkpoints.newest_whole(folder, lambda x: _read(experiment, x))
+        (start, state), faults = checkpoints.newest_readable(folder, lambda x: _read(experiment, x))
     except Unreadable as error:
         advice = "Nothing was changed. To start again from step 0, move that folder away."
         raise Unreadable(f"{error}\n{advice}") from error

@@ -31,8 +31,8 @@ def destination(text: str) -> Path:
         raise UsageError(f"video={text} must end in .gif, .mp4 or .html.")
     if path.suffix.lower() == ".mp4":
         require_extra("video", "av", f"video={text}")
-    with files.failing_as(f"video={text} cannot be written", UsageError):
-        files.made(path.parent)
+    with files.reraise_as(f"video={text} cannot be written", UsageError):
+        files.make_folder(path.parent)
     return path
 
 
@@ -43,7 +43,7 @@ def write(path: Path, camera: Camera | None, scenes: Iterator[Frame]) -> None:
         if not (camera and camera.page):
             raise UsageError(f"video={path}: only Brax has a viewer. Use .gif or .mp4.")
         states = [scene.state for scene in itertools.islice(scenes, MAX_FRAMES)]
-        files.write_whole(path, camera.page(states))
+        files.write_atomic(path, camera.page(states))
         return
     stride = math.ceil(rate / MAX_RATE)
     shown = itertools.islice(enumerate(scenes), 0, MAX_FRAMES * stride, stride)
@@ -51,7 +51,7 @@ def write(path: Path, camera: Camera | None, scenes: Iterator[Frame]) -> None:
         _captioned(camera.draw(x.state) if camera else _draw_observation(x.obs), step, x.score)
         for step, x in shown
     )
-    files.write_whole(path, (_gif if kind == ".gif" else _mp4)(frames, rate / stride))
+    files.write_atomic(path, (_gif if kind == ".gif" else _mp4)(frames, rate / stride))
 
 
 def _gif(frames: Iterable[Image.Image], rate: float) -> bytes:

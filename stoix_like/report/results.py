@@ -84,7 +84,7 @@ def collect(folders: Sequence[Path]) -> list[Result]:
 
 def of_run(run: RunDirectory) -> list[Result]:
     """The result of each member of a run, in the members' order."""
-    with files.failing_as(f"{run.path} cannot be read", UsageError):
+    with files.reraise_as(f"{run.path} cannot be read", UsageError):
         info, saved = run.read_info() or {}, run.read_config() or {}
         lines = metrics.by_member(metrics.read_lines(run.metrics))
         final = files.read_document(run.evaluation) if run.evaluation.exists() else {}
@@ -143,7 +143,7 @@ def _of_sweep(folder: Path) -> Iterator[Result]:
     """A result for every member that the sweep's plan lists, whether or not it has run."""
     plan = files.read_document(folder / "plan.json")
     files.require_version(plan, folder / "plan.json", "schema_version")
-    with files.failing_as(f"{folder / 'plan.json'} is not a sweep's plan", UsageError):
+    with files.reraise_as(f"{folder / 'plan.json'} is not a sweep's plan", UsageError):
         for job in (job for job in plan["jobs"] if job["kind"] == "train"):
             yield from _of_job(folder, job["id"], job["settings"])
 

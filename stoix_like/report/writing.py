@@ -23,8 +23,8 @@ def write(folders: Sequence[Path], out: Path, bounds: Mapping[str, Any]) -> dict
     for plan in (x / "plan.json" for x in folders if (x / "plan.json").exists()):
         known |= files.read_document(plan)["jobs"][-1]["settings"]["bounds"]
     known |= checked_bounds(bounds, sorted({result.env for result in found}))
-    with files.failing_as(f"out={out} cannot be written", UsageError):
-        files.made(out)
+    with files.reraise_as(f"out={out} cannot be written", UsageError):
+        files.make_folder(out)
     analysis = Analysis(found, known)
     returns, pictures = tables.final_returns(analysis), figures.draw(analysis)
     contents: dict[str, str | bytes] = {
@@ -39,7 +39,7 @@ def write(folders: Sequence[Path], out: Path, bounds: Mapping[str, Any]) -> dict
             else:  # An earlier report's figure would be mistaken for part of this one.
                 (out / f"{name}.{kind}").unlink(missing_ok=True)
     for name, content in contents.items():
-        files.write_whole(out / name, content)
+        files.write_atomic(out / name, content)
     aggregates = {
         system: {"iqm": float(x.value), "interval": [float(x.low), float(x.high)]}
         for system, x in analysis.aggregates["IQM"].items()

@@ -68,7 +68,7 @@ def restore(checkpoint: Path, template: Tree) -> Tree:
     return trees.from_plain(plain["learner_state"], template)
 
 
-def newest_whole(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
+def newest_readable(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
     """Calls `read` on the newest checkpoint, and on older ones while it raises `Unreadable`.
 
     Returns:
@@ -87,9 +87,11 @@ def set_aside(checkpoint: Path) -> str:
     """Moves a damaged checkpoint to `damaged/` in its run, where nothing ever deletes it."""
     names = (checkpoint.name + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
     shelf = checkpoint.parent.parent / "damaged"
-    with files.failing_as(f"{checkpoint} is damaged, and could not be moved to {shelf}"):
+    with files.reraise_as(f"{checkpoint} is damaged, and could not be moved to {shelf}"):
         place = next(shelf / name for name in names if not (shelf / name).exists())
-        files.write_whole(files.made(shelf) / "README.txt", "Checkpoints that could not be read.\n")
+        files.write_atomic(
+            files.make_folder(shelf) / "README.txt", "Checkpoints that could not be read.\n"
+        )
         return str(checkpoint.rename(place))
 
 
@@ -105,7 +107,7 @@ class CheckpointWriter:
         self._keep_last, self._keep_best = keep_last, keep_best
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
         self._failure = f"a checkpoint could not be saved in {folder}"
-        with files.failing_as(self._failure):
+        with files.reraise_as(self._failure):
             self.steps = saved_steps(folder)  # This includes a save that is under way.
             self._unsettled = list(self.steps)
             self._remove_leftovers(unmarked=set(steps_in(folder)) - set(self.steps))
@@ -136,7 +138,7 @@ class CheckpointWriter:
         """Waits for the save that is under way, then deletes what is neither recent nor best."""
         self._attempt(self._writer.wait_until_finished)
         best = best_first(self.steps, returns)[: self._keep_best]
-        with files.failing_as(self._failure):
+        with files.reraise_as(self._failure):
             while self._unsettled:
                 checkpoint = self._folder / str(self._unsettled.pop())
                 for item in ("", "state", "progress"):
@@ -148,7 +150,7 @@ class CheckpointWriter:
     def _attempt(self, action: Callable[[], object]) -> None:
         """Calls Orbax. If that fails, forgets the save under way and removes its files."""
         try:
-            with files.failing_as(self._failure):
+            with files.reraise_as(self._failure):
                 action()
         except RunError:  # The save that failed must not count as one to keep.
             self.steps, self._unsettled = self.steps[: len(self.steps) - len(self._unsettled)], []

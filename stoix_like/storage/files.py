@@ -45,7 +45,7 @@ def children(folder: Path) -> list[Path]:
     return sorted(x for x in folder.iterdir() if x != folder) if folder.is_dir() else []
 
 
-def made(folder: Path) -> Path:
+def make_folder(folder: Path) -> Path:
     """Creates a local folder and returns it.
 
     A bucket is left alone: it needs no folders, and asking for one could create a new bucket.
@@ -55,10 +55,10 @@ def made(folder: Path) -> Path:
     return folder
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_atomic(path: Path, content: str | bytes) -> None:
     """Writes a file atomically, so that even after a crash it is the old one or the new one."""
     content = content.encode() if isinstance(content, str) else content
-    with failing_as(f"{path} could not be written"):
+    with reraise_as(f"{path} could not be written"):
         if is_remote(path):  # An object appears whole or not at all.
             path.write_bytes(content)
             return
@@ -75,7 +75,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     """Writes indented JSON atomically. NaN and infinity are refused."""
-    write_whole(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+    write_atomic(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def refuse_lfs_pointers(folder: Path, depth: int = 4) -> None:
 
 
 @contextlib.contextmanager
-def failing_as(problem: str, kind: type[Exception] = RunError) -> Iterator[None]:
+def reraise_as(problem: str, kind: type[Exception] = RunError) -> Iterator[None]:
     """Re-raises a library's exception as `kind`, with the message "PROBLEM: its first line"."""
     try:
         yield

@@ -64,7 +64,7 @@ class MetricsWriter:
         """Starts the file anew, with `lines`."""
         self._path, self._remote = path, files.is_remote(path)
         text = "".join(map(_encoded, lines))
-        hosts.leader_only(files.write_whole)(path, text)
+        hosts.leader_only(files.write_atomic)(path, text)
         self._texts, self._sent_at = [text] if self._remote else [], time.monotonic()
 
     @hosts.leader_only
@@ -76,17 +76,17 @@ class MetricsWriter:
             if time.monotonic() - self._sent_at > UPLOAD_SECONDS:
                 self.flush()
             return
-        with files.failing_as(f"{self._path} could not be written"), open(self._path, "ab") as file:
+        with files.reraise_as(f"{self._path} could not be written"), open(self._path, "ab") as file:
             file.write(text.encode())
 
     @hosts.leader_only
     def flush(self) -> None:
         """Makes all lines durable. Call it before a checkpoint, since a resume relies on them."""
         if not self._remote:
-            with files.failing_as(f"{self._path} could not be written"), open(self._path) as file:
+            with files.reraise_as(f"{self._path} could not be written"), open(self._path) as file:
                 os.fsync(file.fileno())
         elif len(self._texts) > 1:
-            files.write_whole(self._path, text := "".join(self._texts))
+            files.write_atomic(self._path, text := "".join(self._texts))
             self._texts, self._sent_at = [text], time.monotonic()
 
 

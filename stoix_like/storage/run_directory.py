@@ -82,7 +82,7 @@ class RunDirectory:
 
         def claim() -> Callable[[], None]:
             with _blaming_run_dir(self.path):
-                held = lock.held(files.made(self.path)) if hosts.is_leader() else None
+                held = lock.held(files.make_folder(self.path)) if hosts.is_leader() else None
                 return stack.enter_context(held) if held else lambda: None
 
         with contextlib.ExitStack() as stack:
@@ -101,7 +101,7 @@ class RunDirectory:
 
     def read_info(self) -> dict[str, Any] | None:
         """The content of run.json, such as the status and step, or None if there is none."""
-        with files.failing_as(f"{self.path} cannot be reached", UsageError):
+        with files.reraise_as(f"{self.path} cannot be reached", UsageError):
             if not (file := self.path / "run.json").exists():
                 return None
         files.require_version(info := files.read_document(file), file)
@@ -111,7 +111,7 @@ class RunDirectory:
     def write_config(self, values: Mapping[str, Any]) -> None:
         """Writes the resolved settings to config.yaml."""
         unshared = json.loads(json.dumps(values))  # YAML would write a shared list as an alias.
-        files.write_whole(self.path / "config.yaml", yaml.safe_dump(unshared, sort_keys=False))
+        files.write_atomic(self.path / "config.yaml", yaml.safe_dump(unshared, sort_keys=False))
 
     @hosts.leader_only
     def write_info(self, info: Mapping[str, Any]) -> None:
@@ -121,7 +121,7 @@ class RunDirectory:
 
 @contextlib.contextmanager
 def _blaming_run_dir(path: Path) -> Iterator[None]:
-    with files.failing_as(f"run_dir={path} cannot be written", UsageError):
+    with files.reraise_as(f"run_dir={path} cannot be written", UsageError):
         try:
             yield
         except FileExistsError:

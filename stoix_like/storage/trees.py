@@ -34,7 +34,7 @@ def entries(folder: Path) -> dict[tuple[str, ...], bool]:
     """The paths in the tree, and whether each holds data. This reads `_METADATA` alone."""
     file = folder if folder.name.endswith(METADATA) else folder / METADATA
     document = files.read_document(file)
-    with files.failing_as(f"{file} is not the metadata of an Orbax tree", UsageError):
+    with files.reraise_as(f"{file} is not the metadata of an Orbax tree", UsageError):
         return {
             tuple(str(step["key"]) for step in entry["key_metadata"]): (
                 entry["value_metadata"]["value_type"] not in _WITHOUT_DATA
@@ -84,7 +84,7 @@ def read_branch(folder: Path, *keys: str) -> Tree:
 
 def write(folder: Path, tree: Tree) -> None:
     """Saves a tree in a new folder, and returns when it is complete."""
-    with files.failing_as(f"{folder} could not be written"), ocp.PyTreeCheckpointer() as writer:
+    with files.reraise_as(f"{folder} could not be written"), ocp.PyTreeCheckpointer() as writer:
         writer.save(files.absolute(folder), tree)
         blank_marker(folder)
 
@@ -163,7 +163,7 @@ def by_path(tree: Tree) -> dict[str, Any]:
 @contextlib.contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     try:
-        with patches.quiet_orbax(), files.failing_as(f"{folder} cannot be read", Unreadable):
+        with patches.quiet_orbax(), files.reraise_as(f"{folder} cannot be read", Unreadable):
             yield
     except Unreadable:
         files.refuse_lfs_pointers(folder)

@@ -92,7 +92,7 @@ def _write_plan(graph: Graph, scheduler: Scheduler) -> None:
         job["status"] = job["status"].replace("reused", "done")
     jobs = ",\n".join(map(json.dumps, plan.pop("jobs")))
     text = f'{json.dumps(plan)[:-1]}, "jobs": [\n{jobs}\n]}}\n'
-    files.write_whole(scheduler.ledger.root / "plan.json", text)
+    files.write_atomic(scheduler.ledger.root / "plan.json", text)
 
 
 def _outcome(graph: Graph, scheduler: Scheduler) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Ledger:
 
     def write_order(self, job: Job, inputs: Hashes, allowed: Iterable[str]) -> None:
         """Writes what a worker needs to do the job, and clears an earlier attempt's error."""
-        folder = files.made(self.folder(job.id))
+        folder = files.make_folder(self.folder(job.id))
         order = {"job": job.to_json(), "inputs": inputs, "allow": list(allowed)}
         files.write_json(folder / "order.json", order)
         (folder / "error.txt").unlink(missing_ok=True)
@@ -69,7 +69,7 @@ class Ledger:
 
     def write_error(self, job_id: str, message: str) -> None:
         """Marks the job as failed with an error, so that the scheduler does not retry it."""
-        files.write_whole(self.folder(job_id) / "error.txt", message + "\n")
+        files.write_atomic(self.folder(job_id) / "error.txt", message + "\n")
 
     def error(self, job_id: str) -> str | None:
         """The message with which the job's last attempt failed, if there is one."""
@@ -82,7 +82,7 @@ class Ledger:
 
     def set_aside(self, path: Path) -> Path:
         """Moves a run into `damaged/`, where nothing ever deletes it, and returns its new path."""
-        damaged = files.made(self.root / "damaged")
+        damaged = files.make_folder(self.root / "damaged")
         places = (damaged / f"{path.name}-{number}" for number in itertools.count(1))
         return path.rename(next(place for place in places if not place.exists()))
 

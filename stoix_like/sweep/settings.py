@@ -11,7 +11,7 @@ from stoix_like.config import presets
 from stoix_like.config.schema import MAX_EPISODES, MAX_MEMBERS, MAX_SEED
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.settings import NAMED_GROUPS, free_keys, nest_keys, parse, setting
-from stoix_like.storage import files, typed_yaml
+from stoix_like.storage import files, user_yaml
 
 MAX_JOBS = 30_000
 MAX_WORKERS = 4096
@@ -116,7 +116,7 @@ def read(text: str, overrides: Mapping[str, Any]) -> SweepConfig:
         if text.lower() not in shipped:
             raise unknown("file or shipped sweep", text, sorted(shipped))
         path = files.path_of(str(shipped[text.lower()]))
-    values = _flat(typed_yaml.read(path)) | _flat(overrides)
+    values = _flat(user_yaml.read(path)) | _flat(overrides)
     rules = values.get(("rules",), [])
     rules = rules if isinstance(rules, list) else [rules]
     values[("rules",)] = [nest_keys(_flat(rule)) for rule in rules]

@@ -29,7 +29,7 @@ class Options:
 def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
     """Finds the checkpoint that the path and the options name, and describes its arrays."""
     cpu.skip_absent_tpu()
-    path, request = opening.existing(paths[0]), Request(options.checkpoint)
+    path, request = opening.existing_path(paths[0]), Request(options.checkpoint)
     directory = RunDirectory(path)
     if directory.member(0).path.exists():
         raise UsageError(f"each member has its own checkpoints: inspect {directory.member(0).path}")

@@ -6,7 +6,7 @@ from typing import Any
 from stoix_like.core.settings import setting
 from stoix_like.platform.terminal import Console
 from stoix_like.report import writing
-from stoix_like.storage import files, typed_yaml
+from stoix_like.storage import files, user_yaml
 
 PATHS = "DIR..."
 
@@ -23,7 +23,7 @@ class Options:
 
 def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[str, Any]:
     """Writes the report, and returns its files and each system's normalised IQM."""
-    bounds = typed_yaml.read(files.path_of(options.bounds)) if options.bounds else {}
+    bounds = user_yaml.read(files.path_of(options.bounds)) if options.bounds else {}
     return writing.write(list(map(files.path_of, paths)), files.path_of(options.out), bounds)
 
 

@@ -31,7 +31,7 @@ class CurveCallback(Callback):
         if ending.lines and not ending.brief:
             run = self.context.experiment
             picture = draw(ending.lines, run.title, run.config.step_unit, run.grid_points)
-            files.write_whole(self.context.directory.curve, picture)
+            files.write_atomic(self.context.directory.curve, picture)
 
 
 def draw(lines: list[Line], title: str, unit: str, points: dict[str, list[int]]) -> bytes:

@@ -62,18 +62,18 @@ def write(saved: SavedPolicy, out: Path, with_onnx: bool) -> list[Path]:
         from stoix_like.policies.export import onnx_model
 
         model = onnx_model.build(*network.policy_only(spec))
-    with files.failing_as(f"out={out} cannot be written", UsageError):
+    with files.reraise_as(f"out={out} cannot be written", UsageError):
         if model and out.suffix == ".onnx":
-            files.write_whole(files.made(out.parent) / out.name, model)
+            files.write_atomic(files.make_folder(out.parent) / out.name, model)
             return [out]
         for name in (DESCRIPTION, ONNX):
             (out / name).unlink(missing_ok=True)
         (out / PARAMS).rmtree(missing_ok=True)
-        files.made((out / STATISTICS).parent)
+        files.make_folder((out / STATISTICS).parent)
     trees.write(out / PARAMS, network.weights)
     files.write_json(out / STATISTICS, _statistics(network, spec))
     if model:
-        files.write_whole(out / ONNX, model)
+        files.write_atomic(out / ONNX, model)
     description = {
         "format_version": files.FORMAT_VERSION,
         "written_by": f"stoix-like {stoix_like.__version__}",
@@ -93,7 +93,7 @@ def read(path: Path, request: Request) -> SavedPolicy:
     files.require_version(written, path / DESCRIPTION)
     request.refuse_network(path)
     request.refuse_choice(path, written.get("step"))
-    with files.failing_as(f"{path / DESCRIPTION} does not describe a policy", UsageError):
+    with files.reraise_as(f"{path / DESCRIPTION} does not describe a policy", UsageError):
         spec, config = EnvSpec.from_json(written["spec"]), parse(NetworkConfig, written["network"])
         facts = {key: written[key] for key in ("system", "step", "averaged", "seed")}
         env, evaluation = parse(EnvConfig, written["env"]), parse(EvalConfig, written["evaluation"])
@@ -121,7 +121,7 @@ def _statistics(network: SavedNetwork, spec: EnvSpec) -> dict[str, Any]:
 def _read_statistics(file: Path, spec: EnvSpec) -> tuple[Any, Any]:
     """The normaliser and its running statistics, or two Nones if the policy does not normalise."""
     written = files.read_document(file)
-    with files.failing_as(f"{file} does not hold a mean and a std of this policy's", UsageError):
+    with files.reraise_as(f"{file} does not hold a mean and a std of this policy's", UsageError):
         mean, std = (np.float32(written[key]).reshape(view_shape(spec)) for key in ("mean", "std"))
         if not (np.isfinite([mean, std]).all() and (std > 0).all()):
             raise ValueError("each must be finite, and the std above 0")

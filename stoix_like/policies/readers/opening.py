@@ -19,10 +19,10 @@ from stoix_like.storage import files, inspection
 from stoix_like.storage.run_directory import RunDirectory
 
 
-def existing(text: str | os.PathLike) -> Path:
+def existing_path(text: str | os.PathLike) -> Path:
     """The local path or bucket address that `text` names, which must exist."""
     path = files.path_of(text)
-    with files.failing_as(f"{path} cannot be reached", UsageError):
+    with files.reraise_as(f"{path} cannot be reached", UsageError):
         if not path.exists():
             raise UsageError(f"{text} does not exist.")
     return path
@@ -36,7 +36,7 @@ def open_policy(
     `make_task` is called only for a foreign checkpoint, which does not record its spaces.
     """
     cpu.skip_absent_tpu()
-    path, make_task = existing(text), make_task or task_maker(request, text)
+    path, make_task = existing_path(text), make_task or task_maker(request, text)
     if (path / exports.DESCRIPTION).exists():
         request.choose_member(path, 1)
         return exports.read(path, request)

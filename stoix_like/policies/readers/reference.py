@@ -31,7 +31,7 @@ def read(path: Path, request: Request, make_task: MakeTask) -> SavedPolicy:
     request.refuse_choice(path, step)
     found = trees.read_branch(folder, *_PARAMS)
     kind, (env, task) = catalogue.find_system("spo"), make_task(None)
-    with files.failing_as(f"{folder} is not in the reference layout", UsageError):
+    with files.reraise_as(f"{folder} is not in the reference layout", UsageError):
         inferred = _inferred_settings(found)
     overrides = {"network": request.network, "system": request.search_settings(kind)}
     config = layers.parse_run(kind, inferred, overrides)

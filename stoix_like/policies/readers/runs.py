@@ -39,7 +39,7 @@ def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
     lines = metrics.read_lines(directory.metrics) if request.checkpoint else []
     if step := request.choose_step(directory.path, steps, checkpoints.best_step(steps, lines)):
         return _read(directory.checkpoints / str(step), settings, request)
-    saved, faults = checkpoints.newest_whole(
+    saved, faults = checkpoints.newest_readable(
         directory.checkpoints, lambda checkpoint: _read(checkpoint, settings, request)
     )
     notes = (f"{fault}. Step {saved.step} is used instead." for fault in faults.values())
@@ -96,7 +96,7 @@ def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -
     """Rebuilds the system from the settings, and restores the chosen member's parameters."""
     request.refuse_network(checkpoint)
     progress = checkpoints.read_progress(checkpoint)
-    with files.failing_as(f"{checkpoint} does not describe its run", UsageError):
+    with files.reraise_as(f"{checkpoint} does not describe its run", UsageError):
         name, spec = str(progress["system"]), EnvSpec.from_json(progress["spec"])
         settings = settings or dict(progress["config"])
     user_code.require_allowed([name], request.allow, checkpoint)

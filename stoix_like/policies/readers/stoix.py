@@ -43,7 +43,7 @@ def read(root: Path, path: Path, request: Request, make_task: MakeTask) -> Saved
     """Opens the actor at `path`, which is the folder `root` or lies inside it."""
     request.refuse_network(path)
     step, config = _step(root, path, request), _config(root)
-    with files.failing_as(f"{root} has no Stoix configuration with an actor", UsageError):
+    with files.reraise_as(f"{root} has no Stoix configuration with an actor", UsageError):
         actor, system = config["network"]["actor_network"], str(config["system"]["system_name"])
         _refuse_unknown(actor, config["env"], root)
         suite, name = config["env"]["env_name"], config["env"]["scenario"]["name"]
@@ -52,7 +52,7 @@ def read(root: Path, path: Path, request: Request, make_task: MakeTask) -> Saved
 
     folder = root / str(step) / "default"
     settings = NetworkConfig(module="stoix", kwargs={"torso": actor["pre_torso"]})
-    with files.failing_as(f"{root} describes a network that does not fit {env.name}", UsageError):
+    with files.reraise_as(f"{root} describes a network that does not fit {env.name}", UsageError):
         wanted = saved.weight_shapes(ActorNetwork(settings, task.spec))
     weights = saved.fitted(_actor_weights(folder), wanted, folder, task.spec)
     normalises = config["system"].get("normalize_observations")

@@ -121,4 +121,4 @@ class JobProcess:
                 process.kill()
             if files.is_remote(self._log):
                 self._output.seek(0)
-                files.write_whole(self._log, self._output.read())
+                files.write_atomic(self._log, self._output.read())

@@ -59,7 +59,7 @@ class Slurm(Engine):
     def start(self, job: Job) -> None:
         """Submits the job, or adopts it if an earlier coordinator's submission is still queued."""
         folder = files.absolute(self.ledger.folder(job.id) / "slurm")
-        id_file = files.made(folder) / "job_id"
+        id_file = files.make_folder(folder) / "job_id"
         if id_file.exists() and (number := id_file.read_text()) in self._queue:
             adopted: Any = submitit.SlurmJob(folder, number)
             if not adopted.paths.result_pickle.exists():
@@ -71,7 +71,7 @@ class Slurm(Engine):
             self._running[job.id] = submitted = executor.submit(Requeued(self._job_process(job)))
         except RuntimeError as error:
             raise RunError(f"Slurm refused {job.id}: {first_line(error)}") from error
-        files.write_whole(id_file, submitted.job_id)
+        files.write_atomic(id_file, submitted.job_id)
         self._queue.add(submitted.job_id)
 
     def poll(self) -> dict[str, int | None]:
