@@ -9,7 +9,8 @@ from stoix_like.experiment import launch
 from stoix_like.experiment.programs import Programs
 from stoix_like.platform import patches
 
-_programs = {}
+MAX_PROGRAMS = 36  # The slow tier makes hundreds, some of them large.
+_programs = {}  # From the least recently used to the most.
 
 
 def shared_programs():
@@ -23,13 +24,15 @@ class SharedPrograms(Programs):
         self._experiment = experiment
 
     def start(self, name, lower, runs_once=False):
-        if (key := identity(self._experiment, name)) not in _programs:
-            _programs[key] = super().start(name, lower, runs_once)
+        key = identity(self._experiment, name)
+        _programs[key] = _programs.pop(key, None) or super().start(name, lower, runs_once)
+        if len(_programs) > MAX_PROGRAMS:
+            del _programs[next(iter(_programs))]
         return _programs[key]
 
 
 def identity(experiment, name):
-    """All that decides one program. test_programs.py checks that what is left out does not."""
+    """All that decides one program. test_programs.py checks the floats and the loop's settings."""
     runtime, task = experiment.runtime, experiment.task
     traced = [f"system.{setting}" for setting in runtime.system.traced_settings]
     ignored = ("init_from", "allow", "actors.", "eval.max_steps")
