@@ -95,7 +95,7 @@ def test_mixing_resumes_exactly_keeps_the_datas_statistics_and_notices_other_dat
     dataset = record(FIXTURES / "spo", "episodes=6")
     words = [*TINY, "dataset=group/recorded-v0", "dataset.fraction=0.6", "anneal_steps=320"]
     assert mpo_run(*words, "run_dir=whole") == 0
-    assert "4 windows in each batch" in capsys.readouterr().out
+    assert "4 sequences in each batch" in capsys.readouterr().out
     assert {"loss/imitation", "loss/policy", "time/loader_wait_s"} <= set(lines("whole")[0])
     assert mpo_run(*words, "total_steps=128", "run_dir=run") == 0
     assert mpo_run("total_steps=320", "run_dir=run") == 0
