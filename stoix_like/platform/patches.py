@@ -83,7 +83,7 @@ def _jax_settings_restored() -> Iterator[None]:
 
 
 def _unrolled_threefry() -> contextlib.AbstractContextManager:
-    """On a CPU, makes a random draw one kernel, where JAX loops over some fifty. The bits stay."""
+    """On a CPU, makes a random draw one kernel, where JAX loops over some fifty."""
     from jax._src.interpreters import mlir  # No public function removes a lowering.
     from jax.extend.random import threefry2x32_p
 
