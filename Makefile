@@ -38,8 +38,9 @@ pins:  ## Rewrite requirements/ from pyproject.toml. Needs uv.
 	$(COMPILE) --extra dev -o requirements/dev.txt
 	$(COMPILE) -c requirements/dev.txt -o requirements/run.txt
 
+# dm-control needs labmaze only for mazes, which are not in its suite. It has no wheel for 3.13.
 COMPILE := uv pip compile --quiet pyproject.toml --universal --python-version 3.11 \
-	--fork-strategy fewest --no-header --no-annotate
+	--fork-strategy fewest --no-header --no-annotate --no-emit-package labmaze
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error Python 3.11, 3.12 or 3.13 is needed. Name one with PYTHON=...))

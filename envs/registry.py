@@ -22,6 +22,7 @@ SUITES = {
     "gymnasium": Suite(
         f"{_ADAPTERS}.gymnasium", ("gymnasium",), jax=False, env_class="gymnasium:Env"
     ),
+    "dmc": Suite(f"{_ADAPTERS}.dmc", ("dm-control", "mujoco"), jax=False),
     "playground": Suite(
         f"{_ADAPTERS}.playground", ("playground",), jax=True, env_class="mujoco_playground:MjxEnv"
     ),

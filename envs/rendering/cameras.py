@@ -7,7 +7,7 @@ import numpy as np
 
 from stoix_like.core.environment import Camera
 
-from .sketch import Sketch
+from .sketch import HEIGHT, WIDTH, Sketch
 
 _GRID_RATE = 10  # Steps a second, for tasks that have no time of their own.
 
@@ -26,6 +26,15 @@ def gymnasium_camera(env: Any) -> Camera | None:
         sketch = Sketch(inner.model)
         return Camera(rate, lambda _: sketch(inner.data.geom_xpos, inner.data.geom_xmat))
     return Camera(rate, lambda _: env.render()) if env.render_mode == "rgb_array" else None
+
+
+def dmc_camera(env: Any, repeat: int) -> Camera:
+    """Draws a Control Suite task as a `Sketch`, or with the OpenGL that `MUJOCO_GL` names."""
+    physics, rate = env.physics, 1 / (repeat * env.control_timestep())
+    if "MUJOCO_GL" in os.environ:
+        return Camera(rate, lambda _: physics.render(HEIGHT, WIDTH, camera_id=0))
+    sketch = Sketch(physics.model.ptr)
+    return Camera(rate, lambda _: sketch(physics.data.geom_xpos, physics.data.geom_xmat))
 
 
 def gymnax_camera(env: Any, params: Any) -> Camera | None:

@@ -1,6 +1,7 @@
 """Every patch of a library or of the interpreter. docs/architecture.md gives what each one gains.
 
-Each is undone when its block ends, except `prepare_command`, whose process ends with the command.
+Each is undone when its block ends, except `prepare_command`, whose process ends with the command,
+and `dm_control_without_opengl`, since an import cannot be undone.
 Worker processes import this module, so it imports JAX and the suites only where they are patched.
 """
 
@@ -154,6 +155,23 @@ def brax_fluid_clip() -> Iterator[None]:
 
     with attribute_replaced(fluid, "jp", SimpleNamespace(**vars(jnp) | {"clip": clip})):
         yield
+
+
+def dm_control_without_opengl() -> None:
+    """Imports dm_control with no OpenGL, unless it is imported already or `MUJOCO_GL` is set.
+
+    It would otherwise look for a display, and warn if there is none. One task, quadruped-escape,
+    asks for a rendering context at every reset, and is told of none.
+    """
+    if "dm_control" in sys.modules or "MUJOCO_GL" in os.environ:
+        return
+    importlib.import_module("mujoco")  # It reads the variable too, and keeps its own renderer.
+    os.environ["MUJOCO_GL"] = "disable"
+    try:
+        from dm_control.suite import quadruped
+    finally:
+        del os.environ["MUJOCO_GL"]
+    quadruped.Physics.contexts = None
 
 
 def hush_mujoco() -> None:
