@@ -112,9 +112,12 @@ def timed(
     return printed, {"seconds": round(seconds, 2), "peak_memory_mb": round(megabytes)}
 
 
-def train(system: str, run: str, cache: str, *settings: str) -> tuple[list[dict], dict[str, float]]:
+def train(
+    system: str, run: str, cache: str, *settings: str, patience: float = TIME_LIMIT
+) -> tuple[list[dict], dict[str, float]]:
     """The metric lines of `python -m systems.SYSTEM`, and what the process cost."""
-    _, cost = timed([sys.executable, "-m", f"systems.{system}", *settings, f"run_dir={run}"], cache)
+    command = [sys.executable, "-m", f"systems.{system}", *settings, f"run_dir={run}"]
+    _, cost = timed(command, cache, patience)
     return list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())), cost
 
 

@@ -56,6 +56,20 @@ TINY = [
     "eval.every_steps=128",
     "total_steps=320",
 ]
+# MPO's preset for continuous tasks, with every part but tiny.
+TINY_CONTINUOUS = [
+    "network.action_head=[8]",
+    "network.critic_head=[8]",
+    "system.num_atoms=11",
+    "system.n_step=3",
+    "system.updates=4",
+    "system.batch_size=8",
+    "system.buffer_size=200",
+    "system.warmup_steps=32",
+    "eval.episodes=2",
+    "eval.max_steps=20",
+    "total_steps=192",
+]
 
 
 def mesh(devices=1):

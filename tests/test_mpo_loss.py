@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Observation
-from stoix_like.networks.distributions import Categorical
+from stoix_like.networks.distributions import Categorical, SquashedGaussian
 from stoix_like.platform.placement import REPLICATED, SHARDED, replicated
 from stoix_like.rl.critics import Target
-from stoix_like.rl.duals import Duals
+from stoix_like.rl.duals import Duals, e_step, gradient_e_step
 from stoix_like.rl.optimiser import Optimiser, gradients
 from systems.mpo import Batch, Step
 from tests.support import (
@@ -119,11 +119,49 @@ def test_each_loss_reaches_only_its_own_parameters(continuous):
         assert is_zero((of_params.target_ac_params, of_target))
     duals, policy, critic = (grads[name][0] for name in ("duals", "policy", "critic"))
     assert is_zero(duals.ac_params)
-    assert all(np.all(leaf) for leaf in duals.dual_params)
+    assert all(np.all(leaf) for leaf in jax.tree.leaves(duals.dual_params))
     assert is_zero((policy.dual_params, policy.ac_params["params"]["critic_head"]))
     assert not is_zero(policy.ac_params["params"]["shared_torso"])
     assert is_zero((critic.dual_params, critic.ac_params["params"]["action_head"]))
     assert not is_zero(critic.ac_params["params"]["shared_torso"])
+
+
+def test_the_gradient_form_is_the_sampled_one_where_q_is_linear():
+    slope, temperature = jnp.array([0.3, -0.1]), 0.5
+    prior = SquashedGaussian(jnp.zeros(2), jnp.array([0.5, 2.0]))
+    actions, log_prior = prior.candidates(KEY, 20_000)
+
+    def sampled(temperature):
+        weights, loss, _ = e_step(actions @ slope, log_prior, temperature, 0.1)
+        return loss, weights @ actions / prior.scale
+
+    def by_gradient(temperature):
+        move, loss, _ = gradient_e_step(prior.scale * slope, temperature, 0.1)
+        return loss, move
+
+    got, expected = (
+        jax.value_and_grad(x, has_aux=True)(temperature) for x in (by_gradient, sampled)
+    )
+    jax.tree.map(functools.partial(assert_allclose, atol=6e-3), got, expected)
+
+
+def test_the_gradient_form_moves_the_policy_up_the_online_critic_and_leaves_that_alone():
+    settings = {"e_step_form": "gradient", "scoring_critic": "online", "critic_weight": 0.0}
+    system, params, batch, target = case(True, **settings)
+
+    def policy_loss(weights):
+        return system.loss(Batch(params, batch, target, KEY), weights, params.dual_params)[1]
+
+    def value(weights):
+        action = system.forward(params, weights, batch.obs)[0].sample(KEY)
+        return system.forward(params, params.ac_params, batch.obs)[1](action).mean()
+
+    got = jax.jit(jax.grad(lambda x: policy_loss(x)["loss/policy"]))(params.ac_params)
+    expected = jax.jit(jax.grad(lambda x: -value(x) / params.dual_params.temperature))
+    close = functools.partial(assert_allclose, atol=1e-5)
+    jax.tree.map(close, got, expected(params.ac_params))
+    assert is_zero(got["params"]["critic_head"])
+    assert not is_zero(got["params"]["action_head"])
 
 
 def test_an_illegal_action_changes_no_loss_gradient_or_bootstrap():
@@ -236,8 +274,8 @@ def test_the_network_and_the_duals_have_their_own_rates(anneal, expected):
     optimiser = Optimiser(system.config, progress=0.75)
 
     def loss(weights, duals):
-        return 1e9 * weights["w"].sum() + sum(duals).sum(), {}
+        return 1e9 * weights["w"].sum() + sum(jax.tree.leaves(duals)).sum(), {}
 
     after, *_ = on_devices(lambda p: optimiser.step(loss, p, optimiser.init(p)))(params)
     assert_allclose(after.ac_params["w"], [-expected], rtol=1e-4)
-    assert_allclose(after.dual_params, [[-0.5], [-18]], rtol=1e-4)
+    assert_allclose(after.dual_params[:2], [[-0.5], [-18]], rtol=1e-4)

@@ -44,12 +44,13 @@ def task_ids():
 def test_every_preset_applies_to_the_tasks_that_it_names():
     tasks = [*task_ids(), "playground/CartpoleBalance"]
     tasks += sorted((f"gymnasium/{name}" for name in gymnasium.registry), key=len)
-    tasks += ["python/mine:Task"]
+    tasks += ["python/mine:Task", "dmc/cheetah-run"]
     for file in (ROOT / "configs/presets").iterdir():
         for entry in yaml.safe_load(file.read_text()):
             for pattern in entry["envs"]:
-                task = next(task for task in tasks if task.lower().startswith(pattern.rstrip("*")))
-                for part in entry.keys() - {"envs"}:
+                named = (task for task in tasks if task.lower().startswith(pattern.rstrip("*")))
+                task = list(named)[-1] if pattern == "*" else next(named)
+                for part in entry.keys() - {"envs", "if_continuous", "except"}:
                     assert entry[part] in presets.tuned_layers(file.stem, task, part), pattern
 
 

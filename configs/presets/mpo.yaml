@@ -1,5 +1,10 @@
 # Tuned on seeds from 100 up, on a CPU. The format is described in docs/settings.md.
 
+- envs: ["*"]
+  except: [gymnax/cartpole, gymnax/acrobot, gymnax/pendulum]  # They pay from the first step.
+  settings:
+    system: {await_reward: true}
+
 - envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:
     total_steps: 100_000
@@ -51,99 +56,111 @@
       random_actions: 0.005  # One can end a game, so more would keep its late states unseen.
     network: {torso: [128, 128], critic_head: [128], layer_norm: true}
     eval: {every_steps: 100_000}
-  accelerator: &accelerator
+  accelerator:
     total_steps: 20_000_000
     num_envs: 1024
     system: {updates: 32, batch_size: 1024, buffer_size: 1_048_576, warmup_steps: 16_384}
     network: {torso: [256, 256], critic_head: [256, 256]}
     eval: {every_steps: 500_000}
 
-- envs: [brax/*]
-  settings:
-    total_steps: 2_000_000
-    num_envs: 64
-    system:
-      gamma: 0.997  # At 0.99 a hopper settles for one dive.
-      n_step: 12
-      critic_weight: 10
-      learning_rate: 2.0e-3
-      batch_size: 256
-      buffer_size: 200_000
-      warmup_steps: 4096
-      num_samples: 4
-      exploration: 0.05
-    network: {activation: silu}
-    eval: {every_steps: 50_000}
-  accelerator: *accelerator
-
-- envs: [brax/inverted_pendulum]
-  settings:
-    system:
-      gamma: 0.99
-      n_step: 5
-      learning_rate: 1.0e-3
-      weight_decay: 0.1
-      epsilon: 0.02
-      epsilon_mean: 0.002
-  cpu:
-    eval: {every_steps: 25_000}
-
-- envs: [playground/*]
-  settings:
-    total_steps: 500_000
-    system: {critic_weight: 10, epsilon_mean: 0.005, exploration: 0.05, ema_decay: 0.999}
-    network: {activation: silu, layer_norm: true}
-    eval: {every_steps: 25_000, episodes: 16}
-  accelerator: *accelerator
-
-- envs: [gymnasium/lunarlander, gymnasium/lunarlandercontinuous]
+- envs: [gymnasium/lunarlander]
   settings:
     total_steps: 300_000
-    # Without the average, the greedy return swings by hundreds from one evaluation to the next.
-    system: {ema_decay: 0.999, anneal: true, buffer_size: 300_000, exploration: 0.05}
+    system:
+      n_step: 3
+      tau: 0.02
+      ema_decay: 0.999  # Without it the greedy return swings by hundreds between evaluations.
+      anneal: true
+      buffer_size: 300_000
+      exploration: 0.05
     network: {shared: false, activation: silu}
     eval: {every_steps: 20_000}
 
-- envs: [gymnasium/lunarlander]
+# Every other task with continuous actions. docs/mpo.md says what each part is for.
+- envs: [brax/*, dmc/*, playground/*, gymnax/pointrobot, gymnax/reacher, gymnax/swimmer]
+  if_continuous: [gymnasium/*, python/*]
+  except: [gymnasium/pendulum, gymnasium/mountaincarcontinuous]
   settings:
-    system: {n_step: 3, tau: 0.02}
-
-- envs: [gymnasium/lunarlandercontinuous]
-  settings:
-    system: {learning_rate: 2.0e-3, num_samples: 4, value_samples: 1}
-
-- envs:
-    - gymnasium/ant
-    - gymnasium/halfcheetah
-    - gymnasium/hopper
-    - gymnasium/humanoid
-    - gymnasium/humanoidstandup
-    - gymnasium/swimmer
-    - gymnasium/walker2d
-  settings:
-    total_steps: 300_000
-    num_envs: 8
+    total_steps: 100_000
+    num_envs: 4
     system:
-      n_step: 3
-      updates: 24
-      buffer_size: 300_000
-      warmup_steps: 4096
-      num_samples: 6
+      preconditioner: soap
+      learning_rate: 2.0e-3
+      anneal: true
+      anneal_to: 0.15
+      ema_decay: 0.995
+      max_grad_norm: 100
+      heavy_tails: true
+      lowest_head: if_terminal
+      buffer_size: 200_000
+      warmup_steps: 2048
+      recency: 2
+      tau: 0.025
+      critic: categorical
+      value_units: rewards
+      returns: trace
+      n_step: 5
+      retrace_lambda: 1
+      trace_power: 0.3
+      e_step_form: gradient
+      scoring_critic: online
+      policy_stride: 2
       value_samples: 1
-      exploration: 0.05
-      ema_decay: 0.999
+      entropy_floor: -0.2
+      initial_temperature: 0.03
+      dual_learning_rate: 0.01
     network:
       shared: false
-      torso: [128, 128]
-      critic_head: [128]
-      activation: silu
-      layer_norm: true
-      min_scale: 0.2
-    eval: {every_steps: 20_000, episodes: 8}
+      torso: []
+      action_head: [128, 128]
+      critic_head: [128, 128, 128]
+      unit_norm: true
+      q_heads: 2
+      min_scale: 0.01
+    eval: {every_steps: 10_000, episodes: 10}
+  large:
+    total_steps: 1_000_000
+    system:
+      {updates: 32, batch_size: 256, buffer_size: 1_000_000, learning_rate: 1.0e-3, num_atoms: 101}
+    network: {action_head: [256, 256], critic_head: [256, 256, 256]}
+    eval: {every_steps: 50_000}
+    checkpoint: {every_seconds: 900}
+  offline:  # Recorded actions have no probabilities for a trace to go by.
+    system: {returns: n_step, policy_stride: 1}
+    network: {min_scale: 0.1}
+  system.returns=retrace:
+    system: {critic: hl_gauss}
+  system.normalise_values=false:
+    system: {critic: scalar}
+  network.shared=true:
+    network: {torso: [128], action_head: [128], critic_head: [128, 128]}
 
-- envs: [gymnasium/halfcheetah]
+- envs: [brax/*, playground/*]
+  accelerator:
+    total_steps: 10_000_000
+    num_envs: 1024
+    system: {updates: 32, batch_size: 2048, buffer_size: 1_048_576, warmup_steps: 16_384}
+    network: {action_head: [256, 256], critic_head: [256, 256, 256]}
+    eval: {every_steps: 500_000, episodes: 32}
+
+- envs: [gymnax/mountaincar, gymnasium/mountaincar]
   settings:
-    system: {gamma: 0.97}  # At 0.99 some seeds settle for running on their heads.
+    total_steps: 150_000
+    system:
+      noise_hold: 64
+      random_actions: 0.3
+      epsilon: 0.03
+      exploration: 0.05
+      anneal: true
+      ema_decay: 0.995
+
+- envs: [gymnax/mountaincarcontinuous, gymnasium/mountaincarcontinuous]
+  settings:
+    total_steps: 30_000
+    num_envs: 8
+    system: {noise_hold: 128, entropy_floor: 0, warmup_steps: 4096, exploration: 0.05}
+    network: {activation: silu}
+    eval: {every_steps: 2048, episodes: 8}
 
 - envs: ["*"]
   memory:  # A memory learns only from what lies within one window.

@@ -1,6 +1,7 @@
 """Finds systems and tasks by name. Each is imported only when it is asked for."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -74,6 +75,18 @@ def make_task(config: EnvConfig) -> Task:
     if (limit := task.spec.time_limit) is not None and limit < 1:
         raise UsageError(f"env.kwargs gives {config.name} a time limit of {limit} steps.")
     return task
+
+
+def task_cache() -> Callable[[EnvConfig], Task]:
+    """A `make_task` that makes each task only once."""
+    made: dict[str, Task] = {}
+
+    def make(config: EnvConfig) -> Task:
+        if (key := repr(config)) not in made:
+            made[key] = make_task(config)
+        return made[key]
+
+    return make
 
 
 def minari_adapter(asked: str) -> Any:

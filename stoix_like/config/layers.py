@@ -5,8 +5,9 @@ config.yaml), the network of `init_from`, the named network, and the user's over
 """
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from stoix_like.core.settings import (
     replaced,
     settings_with,
 )
+from stoix_like.core.spaces import Box
 from stoix_like.core.suite import same_task
 from stoix_like.core.system import System
 from stoix_like.platform import cpu
@@ -71,7 +73,11 @@ def parse_given(system: type[System], overrides: Layer, saved: Layer | None = No
 
 
 def resolve_settings(
-    system: type[System], overrides: Layer, saved: Layer | None = None, source: Layer | None = None
+    system: type[System],
+    overrides: Layer,
+    saved: Layer | None = None,
+    source: Layer | None = None,
+    make_task: Callable[[EnvConfig], catalogue.Task] = catalogue.make_task,
 ) -> RunConfig:
     """Every setting of a run.
 
@@ -80,6 +86,7 @@ def resolve_settings(
         overrides: What the user gave.
         saved: The run's config.yaml, if it is being resumed. It takes the place of the presets.
         source: The settings that the weights of `init_from` depend on.
+        make_task: Called if a preset depends on the task's actions, which its name does not tell.
     """
     given, overrides = parse_given(system, overrides, saved), _long_form(overrides)
     chooses_network = "name" in overrides.get("network", {})
@@ -93,13 +100,31 @@ def resolve_settings(
         raise UsageError("dataset.* has no effect without dataset=ID.")
     preset = given.preset or ("accelerator" if given.compile_for or _has_accelerator() else "cpu")
     own = [source or {}, *named, overrides]
-    memory = _merged(*own).get("network", {}).get("memory")
-    cases = {"memory": memory, "offline": given.dataset.offline}
-    tuned = presets.tuned_layers(name_of(system), given.env.name, preset, *filter(cases.get, cases))
+    tuned = _tuned(name_of(system), given, preset, _merged(*own), make_task)
     config = parse_run(system, *tuned, *own, {"preset": preset})
     config = dataclasses.replace(config, init_from=_portable(config.init_from))
     config = replaced(config, "dataset.name", _portable(config.dataset.name))
     return dataclasses.replace(config, anneal_steps=config.anneal_steps or config.total_steps)
+
+
+def _tuned(
+    system: str, given: RunConfig, preset: str, own: Layer, make_task: Callable
+) -> list[Layer]:
+    """The presets that apply to a new run, in which the user's `own` settings pick sections."""
+    is_continuous = functools.cache(lambda: isinstance(make_task(given.env).spec.actions, Box))
+
+    def layers(*sections: str) -> list[Layer]:
+        env = given.env.name
+        return list(presets.tuned_layers(system, env, *sections, is_continuous=is_continuous))
+
+    if preset == "large" and layers(preset) == layers():
+        raise UsageError(
+            f"{system} has no preset=large for {given.env.name}. MPO has, for continuous tasks"
+            " other than the classic ones."
+        )
+    cases = {"memory": own.get("network", {}).get("memory"), "offline": given.dataset.offline}
+    typed = [f"{key}={value}".lower() for key, value in flatten_keys(own)]
+    return layers(preset, *filter(cases.get, cases), *sorted(typed))
 
 
 def _has_accelerator() -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
@@ -15,13 +15,24 @@ from stoix_like.core.suite import short_name
 Layer = Mapping[str, Any]
 
 
-def tuned_layers(system: str, env: str, *sections: str) -> Iterator[Layer]:
-    """Yields the presets for a system and a task, with these sections, most general first."""
+def tuned_layers(
+    system: str, env: str, *sections: str, is_continuous: Callable[[], bool] = bool
+) -> Iterator[Layer]:
+    """Yields the presets for a system and a task, with these sections, most general first.
+
+    `is_continuous` tells whether the task's actions are. It is called only if an entry asks.
+    """
     suite, _, name = env.partition("/")
     task = f"{suite.lower()}/{short_name(name)}"
+
+    def among(patterns: Sequence[str]) -> bool:
+        return any(fnmatchcase(task, short_name(pattern)) for pattern in patterns)
+
     for entry in (*_entries("every_system"), *_entries(system)):
-        if any(fnmatchcase(task, short_name(pattern)) for pattern in entry["envs"]):
-            yield from (copy.deepcopy(entry.get(x, {})) for x in ("settings", *sections))
+        if among(entry.get("except", ())):
+            continue
+        if among(entry["envs"]) or (among(entry.get("if_continuous", ())) and is_continuous()):
+            yield from (copy.deepcopy(entry[x]) for x in ("settings", *sections) if x in entry)
 
 
 @functools.cache

@@ -158,8 +158,10 @@ class RunConfig(Generic[C]):
         **_HOST_ONLY,
     )
     num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
-    preset: Literal["cpu", "accelerator"] | None = setting(
-        None, "Which presets to start from. Default: by the hardware.", defines_method=False
+    preset: Literal["cpu", "accelerator", "large"] | None = setting(
+        None,
+        "Which presets to start from. Default: `cpu` or `accelerator`, by the hardware.",
+        defines_method=False,
     )
     run_dir: str | None = setting(
         None,

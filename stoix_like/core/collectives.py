@@ -15,6 +15,11 @@ def device_mean(tree: T) -> T:
     return jax.lax.pmean(tree, AXIS)
 
 
+def device_max(tree: T) -> T:
+    """The largest of every leaf over the devices, entry by entry, for each of them."""
+    return jax.lax.pmax(tree, AXIS)
+
+
 def per_device_size(size: int) -> int:
     """This device's part of a global size."""
     return size // jax.lax.axis_size(AXIS)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import numpy as np
@@ -29,7 +29,7 @@ class SystemConfig:
     name: str = setting("", "The system, which the command decides.", sweep_key="systems")
     gamma: float = setting(0.99, "Discount per step.", least=0, most=1)
     learning_rate: float = setting(1e-3, "AdamW step size of the network.", least=0)
-    anneal: bool = setting(False, "Lower the learning rate linearly to 0 over `anneal_steps`.")
+    anneal: bool = setting(False, "Lower the learning rate linearly over `anneal_steps`.")
     weight_decay: float = setting(0.0, "AdamW weight decay of the network.", least=0)
     max_grad_norm: float = setting(1.0, "The network's gradient is clipped to this norm.", above=0)
     rollout_length: int = setting(8, "Steps per environment between learning phases.", least=1)
@@ -46,6 +46,22 @@ class SystemConfig:
         "Evaluate and export a moving average of the weights, with this decay per gradient step.",
         least=0,
         most=0.999999,
+    )
+    _: KW_ONLY
+    anneal_to: float = setting(
+        0.0, "The share of the learning rate that annealing ends at.", least=0, most=1
+    )
+    preconditioner: Literal["soap"] | None = setting(
+        None, "Run Adam in the eigenbasis of each kernel's gradients, which learns in fewer steps."
+    )
+    heavy_tails: bool = setting(
+        False, "In standardising observations, do not magnify those that seldom change."
+    )
+    noise_hold: int = setting(
+        1,
+        "Acting keeps its random draws for up to this many steps in training.",
+        least=1,
+        most=4096,
     )
 
     def least_sizes(self, num_envs: int) -> dict[str, int]:
@@ -84,6 +100,11 @@ class NetworkConfig:
     min_scale: float = setting(
         0.1, "Added to the standard deviation, so that exploration never ends.", above=0
     )
+    _: KW_ONLY
+    unit_norm: bool = setting(
+        False, "Keep each hidden unit's weights at length 1, with RMSNorm in place of LayerNorm."
+    )
+    q_heads: int = setting(1, "Critic heads of a system that learns Q.", least=1, most=10)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@
 iteration depends only on the seed and the iteration's number, so a resume is exact.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,23 +61,30 @@ class Loader:
         sizes = self.sequence_spec.updates, self.sequence_spec.length, self.sequence_spec.batch_size
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(sizes + x.shape[3:], x.dtype), one)
 
-    def prepare(self) -> None:
-        """Reads the episodes, and sets `statistics` and `checksum`. Collective.
+    def prepare(self, gamma: float = 1.0) -> None:
+        """Reads the episodes, and sets `statistics`, `largest_sum` and `checksum`. Collective.
 
         This is the only pass over the dataset, and each process reads only its own share.
+        `largest_sum` is the largest magnitude of G <- `gamma` G + r in any episode.
         """
         moments = DatasetStatistics(view_shape(self._spec), self.config.statistics == "quantiles")
         own = range(hosts.index(), self.dataset.episodes, hosts.count())
+        largest = 0.0
 
         def read() -> None:
+            nonlocal largest
             for episode in transforms.prepared(self.dataset, own, self._spec):
                 moments.add(episode.observations.agent_view[:-1])
+                rewards = np.ravel(episode.rewards).tolist()
+                sums = itertools.accumulate(rewards, lambda total, x: gamma * total + x)
+                largest = max(largest, max(map(abs, sums), default=0))
                 self._cache.add(episode)
             if not self._cache.rows:
                 raise UsageError(f"dataset={self.dataset.name} has too few episodes with steps.")
 
         hosts.raise_together(read)
         self.statistics = moments.result()
+        self.largest_sum = max(hosts.all_gather_json(largest))
         self.checksum = sum(hosts.all_gather_json(self._cache.checksum)) % 2**32
         self._shuffle = Shuffle(self._cache, self.config.memory_mb * 10**6, len(set(self._seeds)))
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from stoix_like.config import catalogue, population
 from stoix_like.config.catalogue import Task
 from stoix_like.config.population import Member
@@ -22,6 +24,7 @@ from stoix_like.networks.statistics import RunningStatistics
 from stoix_like.platform import hosts
 from stoix_like.platform.costs import size_in_bytes
 from stoix_like.platform.placement import learners, make_mesh, place_like
+from stoix_like.rl.reward_scale import RewardScale
 from stoix_like.runtime import factory
 from stoix_like.runtime.base import Runtime
 from stoix_like.runtime.evaluator import Evaluator
@@ -96,7 +99,13 @@ class Experiment:
             params = transfer.initial_params(self.source, self.runtime.system, params, shapes)
         elif self.loader and running and self.config.dataset.statistics != "running":
             fixed = RunningStatistics.fixed(*self.loader.statistics)
+            fixed = fixed.like(running)
             params = params._replace(observation_stats=place_like(running, fixed))
+        if self.loader and isinstance(scale := getattr(params, "value_stats", None), RewardScale):
+            largest = np.maximum(hosts.local(scale.largest), self.loader.largest_sum)
+            params = params._replace(
+                value_stats=scale._replace(largest=place_like(scale.largest, largest))
+            )
         return self.runtime.with_params(state, params)
 
     def about_member(self, member: int, text: object) -> str:
@@ -131,7 +140,7 @@ def build(resolved: ResolvedRun) -> Experiment:
     for extra, module in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
         if getattr(resolved.config.log, extra):
             require_extra(extra, module, f"log.{extra}=true")
-    task, source = catalogue.make_task(resolved.config.env), resolved.source
+    task, source = resolved.make_task(resolved.config.env), resolved.source
     resolved.system.require_task(task, "Use mpo, vmpo or ppo, or a gymnax or Brax task.")
     config = replaced(resolved.config, "env.name", task.spec.id)  # As the suite spells it.
     if source and source.player.spec.signature != task.spec.signature:
@@ -178,7 +187,8 @@ def _notices(config: RunConfig, runtime: Runtime, source: "SavedPolicy | None") 
         yield from source.notes
         shapes = runtime.population.member_shapes(runtime.abstract_state.params)
         yield transfer.check_source(source, config, runtime.system, shapes)
-    if config.system.anneal and (config.anneal_steps or math.inf) < config.total_steps:
+    to_zero = config.system.anneal and not config.system.anneal_to
+    if to_zero and (config.anneal_steps or math.inf) < config.total_steps:
         yield f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after."
     if not config.checkpoint.replay and runtime.abstract_state.buffer_state is not None:
         yield "Warning: checkpoints leave out the replay, so a resume will not be exact."

@@ -1,12 +1,12 @@
 """The first of a run's three stages: its settings are resolved, and fitted to its devices.
 
-Nothing is written here, and unless `init_from` needs one no suite is imported, so a mistake is told
-quickly.
+Nothing is written here, and no suite is imported unless `init_from` or a preset needs the task, so
+a mistake is told quickly.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ import jax
 
 from stoix_like.config import catalogue, layers, population
 from stoix_like.config.presets import Layer
-from stoix_like.config.schema import ActorsConfig, RunConfig
+from stoix_like.config.schema import ActorsConfig, EnvConfig, RunConfig
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import flatten_keys, replaced, settings_with
 from stoix_like.core.system import System
@@ -38,6 +38,7 @@ class ResolvedRun:
     groups: int  # The learning devices form this many groups, each with its own members.
     source: "SavedPolicy | None"  # What `init_from` names, until the run has a checkpoint.
     notices: list[str]
+    make_task: Callable[[EnvConfig], catalogue.Task]  # It keeps one that a preset had to see.
 
 
 def resolve(
@@ -76,7 +77,8 @@ def _resolve(
 
     source = _open_source(given, overrides) if given.init_from and saved is None else None
     inherited = source.inherited_settings(given.system.name) if source else None
-    config = layers.resolve_settings(system, overrides, saved, inherited)
+    make_task = catalogue.task_cache()
+    config = layers.resolve_settings(system, overrides, saved, inherited, make_task)
     if config.init_from and saved is not None:  # Its network is among the saved settings already.
         source = _open_source(config, overrides)
     if arrange_cores and separable and _is_small(config):
@@ -93,7 +95,8 @@ def _resolve(
         if hosts.count() > 1:
             raise UsageError(f"this run's {misfit}. Resume it on {count}.")
         notices.append(f"This run's {misfit}, so it uses {count}.")
-    return ResolvedRun(system, config, learning[: groups * count], acting, groups, source, notices)
+    learning = learning[: groups * count]
+    return ResolvedRun(system, config, learning, acting, groups, source, notices, make_task)
 
 
 def _open_source(given: RunConfig, overrides: Layer) -> "SavedPolicy | None":

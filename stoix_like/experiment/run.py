@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from stoix_like.config.presets import Layer
 from stoix_like.core.errors import RunError, UsageError, first_line
@@ -56,7 +57,7 @@ def run(
     config = experiment.config
     _require_same_settings(experiment)
     if experiment.loader:
-        experiment.loader.prepare()
+        experiment.loader.prepare(float(np.max(experiment.runtime.hyperparams.floats["gamma"])))
     label = f"{config.system.name}-{config.env.name.partition('/')[2]}"
     where = config.run_dir or hosts.from_leader(lambda: str(RunDirectory.fresh(label).path))
     directory = RunDirectory.at(where)

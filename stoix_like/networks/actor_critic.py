@@ -1,6 +1,9 @@
 """An agent's one network: a policy head and a critic head, on one torso or on two."""
 
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -17,6 +20,8 @@ from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.networks import heads, layers, torsos
 from stoix_like.networks.distributions import Distribution
 from stoix_like.networks.statistics import Normaliser, RunningStatistics
+
+CRITIC_HEAD = "critic_head"  # The name of the first, which further ones have with a number.
 
 
 class ActorNetwork(nn.Module):
@@ -118,10 +123,13 @@ class ActorNetwork(nn.Module):
     @staticmethod
     @nn.nowrap
     def rescale_critic(weights: Tree, rescale: Callable[[Tree], Tree]) -> Tree:
-        """`weights` with `rescale` applied to the critic's last layer, as PopArt needs."""
-        head = weights["params"]["critic_head"]
-        head = {**head, heads.OUTPUT_LAYER: rescale(head[heads.OUTPUT_LAYER])}
-        return {"params": {**weights["params"], "critic_head": head}}
+        """`weights` with `rescale` applied to each critic head's last layer, as PopArt needs."""
+        rescaled = {
+            name: {**head, heads.OUTPUT_LAYER: rescale(head[heads.OUTPUT_LAYER])}
+            for name, head in weights["params"].items()
+            if re.fullmatch(rf"{CRITIC_HEAD}(_\d+)?", name)
+        }
+        return {"params": {**weights["params"], **rescaled}}
 
     @staticmethod
     @nn.nowrap
@@ -166,25 +174,64 @@ class ActorQNetwork(ActorNetwork):
         super().__post_init__()
 
     def setup(self) -> None:
-        """Adds the Q head that suits the actions."""
+        """Adds the Q heads that suit the actions."""
         super().setup()
         config, actions = self.config, self.spec.actions
-        self.critic_head: nn.Module
-        if isinstance(actions, Discrete):
-            self.critic_head = heads.DiscreteQHead(config, actions.size, self.critic_outputs)
-        else:
-            self.critic_head = heads.VectorQHead(config, self.critic_outputs)
+        for name in self._head_names():
+            if isinstance(actions, Discrete):
+                setattr(self, name, heads.DiscreteQHead(config, actions.size, self.critic_outputs))
+            else:
+                setattr(self, name, heads.VectorQHead(config, self.critic_outputs))
 
-    def __call__(self, obs: Observation) -> tuple[Distribution, Callable[[Array], Array]]:
+    def __call__(self, obs: Observation) -> tuple[Distribution, "QFunction"]:
         """The policy at `obs`, and a function from its actions to the critic's outputs there.
 
         The torso runs once, however often that function is called. Call this through `bind`.
         """
         (policy, features), actions = super().__call__(obs), self.spec.actions
 
-        def q(action: Array) -> Array:
+        def q(name: str, action: Array) -> Array:
             if isinstance(actions, MultiDiscrete):
-                return self.critic_head(features, layers.one_hots(action, actions.sizes))
-            return self.critic_head(features, policy.squash(action))
+                return getattr(self, name)(features, layers.one_hots(action, actions.sizes))
+            return getattr(self, name)(features, policy.squash(action))
 
-        return policy, q
+        return policy, QFunction([functools.partial(q, name) for name in self._head_names()])
+
+    @nn.nowrap
+    def _head_names(self) -> list[str]:
+        return [CRITIC_HEAD, *(f"{CRITIC_HEAD}_{x + 1}" for x in range(1, self.config.q_heads))]
+
+
+@dataclass(frozen=True)
+class QFunction:
+    """The critic at some states: a function from actions to its outputs [..., outputs].
+
+    Of several heads, each action gets the one that values it lowest (Fujimoto et al. 2018), or
+    else their mean.
+    """
+
+    heads: Sequence[Callable[[Array], Array]]
+    lowest: Array | bool = True  # []
+
+    def __call__(self, action: Array) -> Array:
+        def lower(one: Array, other: Array) -> Array:
+            return jnp.where(_height(one) <= _height(other), one, other)
+
+        outputs = [head(action) for head in self.heads]
+        if self.lowest is True or len(outputs) == 1:
+            return functools.reduce(lower, outputs)
+        return jnp.where(self.lowest, functools.reduce(lower, outputs), _average(outputs))
+
+
+def _average(outputs: Sequence[Array]) -> Array:
+    """The mean of numbers [..., 1], or for logits those of the mixture."""
+    if outputs[0].shape[-1] == 1:
+        return sum(outputs[1:], outputs[0]) / len(outputs)
+    return jnp.log(sum(map(jax.nn.softmax, outputs)) + 1e-20)
+
+
+def _height(outputs: Array) -> Array:
+    """Rises with the value [..., 1] that one number, or logits over rising atoms, stand for."""
+    if (atoms := outputs.shape[-1]) == 1:
+        return outputs
+    return (jax.nn.softmax(outputs) * jnp.arange(atoms)).sum(-1, keepdims=True)

@@ -59,6 +59,7 @@ _in_order = functools.partial(
 
 
 NARROW = 16  # With fewer inputs than this, JAX's own order is the faster.
+_HUGE = 1e30
 
 
 def dense_product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
@@ -86,3 +87,58 @@ def _transposed_product(x: Array, grad: Array) -> Array:
 
 
 _product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_backward)
+
+
+@jax.custom_vjp
+def row_product(x: Array, kernel: Array) -> Array:
+    """x @ kernel, with a gradient of the kernel that further products can take as it lies."""
+    return x @ kernel
+
+
+def _row_product_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    return grad @ kernel.T, transposed(_rows(x)) @ _rows(grad)
+
+
+row_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _row_product_backward)
+
+
+@jax.custom_vjp
+def rms_norm(x: Array, gain: Array, bias: Array) -> Array:
+    """gain x / rms(x) + bias over the last axis, with each sum taken along a plain matrix."""
+    return _norm_forward(x, gain, bias)[0]
+
+
+def _norm_forward(x: Array, gain: Array, bias: Array) -> tuple[Array, Any]:
+    rows = _rows(x)
+    inverse = jax.lax.rsqrt((rows * rows).mean(-1) + 1e-6)[:, None]
+    unit = rows * inverse
+    return (unit * gain + bias).reshape(x.shape), (unit, inverse, gain)
+
+
+def _norm_backward(saved: Any, grad: Array) -> tuple[Array, Array, Array]:
+    (unit, inverse, gain), rows = saved, _rows(grad)
+    along = rows * unit
+    of_x = (rows * gain - unit * (along @ gain / len(gain))[:, None]) * inverse
+    return of_x.reshape(grad.shape), along.sum(0), rows.sum(0)
+
+
+rms_norm.defvjp(_norm_forward, _norm_backward)
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def transposed(x: Array) -> Array:
+    """`x.T` as an array of its own, which XLA does not fold into the product that takes it."""
+    return jax.lax.optimization_barrier(x.T)
+
+
+def unfused(logits: Array) -> Array:
+    """The same logits, behind an operation that XLA does not fuse with a product.
+
+    It would otherwise put the last layers and the softmax into one kernel, which is several times
+    as slow as its parts.
+    """
+    return jax.lax.clamp(-_HUGE, logits, _HUGE)

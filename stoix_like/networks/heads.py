@@ -8,10 +8,19 @@ import numpy as np
 from jax import Array
 
 from stoix_like.core.system import NetworkConfig
+from stoix_like.networks.cpu_kernels import unfused
 from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
-from stoix_like.networks.layers import MLP, activate, hidden_layer, output_layer
+from stoix_like.networks.layers import (
+    MLP,
+    UnitLayer,
+    activate,
+    hidden_layer,
+    output_layer,
+    with_constant,
+)
 
 OUTPUT_LAYER = "Dense_0"  # The name of every head's last layer.
+ACTION_GAIN = 3**0.5  # Gives uniform actions in [-1, 1] the variance of a standardised observation.
 
 
 class CategoricalHead(nn.Module):
@@ -94,6 +103,11 @@ class VectorQHead(nn.Module):
     @nn.compact
     def __call__(self, features: Array, action: Array) -> Array:
         first, *rest = self.config.critic_head
+        if self.config.unit_norm:
+            hidden = UnitLayer(self.config, first)(with_constant(features), ACTION_GAIN * action)
+            for width in rest:
+                hidden = UnitLayer(self.config, width)(hidden)
+            return unfused(output_layer(self.outputs)(hidden))
         by_state = hidden_layer(first, self.config, name="state")(features)
         by_action = hidden_layer(first, self.config, use_bias=False, name="action")(action)
         hidden = activate(by_state + by_action, self.config)

@@ -17,6 +17,7 @@ class RunningStatistics(NamedTuple):
     batches: Array  # [] how many were seen, all of one size
     mean: Array  # [*shape]
     variance: Array  # [*shape]
+    tail: Array | None = None  # [*shape] E[x^4] / E[x^2] about the mean, if it is kept
 
     @classmethod
     def initial(cls, shape: tuple[int, ...] = ()) -> Self:
@@ -26,7 +27,7 @@ class RunningStatistics(NamedTuple):
     @classmethod
     def fixed(cls, mean: Tree, deviation: Tree) -> Self:
         """Statistics that no batch can move any more, as if countless ones had been seen."""
-        return cls._make((1e30, mean, deviation**2))
+        return cls._make((1e30, mean, deviation**2, None))
 
     def updated(self, batch: Array, min_rate: Array | float = 0.0) -> "RunningStatistics":
         """Takes in a batch [..., *shape] from every device, at a rate of max(1 / n, `min_rate`).
@@ -39,11 +40,32 @@ class RunningStatistics(NamedTuple):
         rate = jnp.maximum(1 / (self.batches + 1), min_rate)
         gap = mean - self.mean
         variance = (1 - rate) * self.variance + rate * variance + rate * (1 - rate) * gap**2
-        return RunningStatistics(self.batches + 1, self.mean + rate * gap, variance)
+        new = RunningStatistics(self.batches + 1, self.mean + rate * gap, variance)
+        if self.tail is None:
+            return new
+        squares, total = (batch - new.mean) ** 2, variance + 1e-30  # No x^4, which could overflow.
+        of_batch = device_mean((squares * (squares / total)).mean(0))
+        of_earlier = (1 - rate) * self.variance / total * self.tail
+        return new._replace(tail=of_earlier + rate * of_batch)
+
+    def with_tail(self) -> "RunningStatistics":
+        """The same statistics, which from now on also keep track of heavy tails."""
+        return self._replace(tail=0 * self.variance)
+
+    def like(self, other: "RunningStatistics") -> "RunningStatistics":
+        """Statistics with the same mean and deviation, which have a `tail` if `other` has."""
+        if other.tail is None and self.tail is not None:
+            return self._replace(variance=jnp.maximum(self.variance, self.tail / 3), tail=None)
+        return self.with_tail() if other.tail is not None and self.tail is None else self
 
     def deviation(self, floor: float) -> Array:
-        """The standard deviation, kept above `floor` times the mean so that it suits any units."""
-        return jnp.sqrt(self.variance + (floor * self.mean) ** 2) + 1e-8
+        """The standard deviation, kept above `floor` times the mean so that it suits any units.
+
+        With a `tail` it is at least that of a Gaussian with the same tail. A feature that is seldom
+        on then reads about 1.7 when it is, however seldom that may be.
+        """
+        variance = self.variance if self.tail is None else jnp.maximum(self.variance, self.tail / 3)
+        return jnp.sqrt(variance + (floor * self.mean) ** 2) + 1e-8
 
 
 class Normaliser(NamedTuple):

@@ -70,7 +70,7 @@ class SavedNetwork:
     weights: Tree  # The policy's.
     normaliser: Normaliser | None = None
     observation_stats: RunningStatistics | None = None  # For a new run to continue from.
-    value_stats: RunningStatistics | None = None
+    value_stats: Tree = None  # As in `Params`.
     critic_weights: Tree = None  # If the meaning of the critic's outputs is known.
     critic_settings: dict[str, Any] = field(default_factory=dict)  # What defines the critic.
 
@@ -104,7 +104,7 @@ class SavedPolicy:
         of_system = {"normalise_observations": network.observation_stats is not None}
         if self.system == system and network.critic_settings:
             return {"network": settings, "system": of_system | network.critic_settings}
-        del settings["critic_head"]
+        del settings["critic_head"], settings["q_heads"]
         return {"network": settings, "system": of_system}
 
     def require_network(self, purpose: str) -> SavedNetwork:
@@ -118,7 +118,7 @@ class SavedPolicy:
 def statistics_of(normaliser: Normaliser, batches: float) -> RunningStatistics:
     """The running statistics that give this normaliser, as if they had seen `batches` batches."""
     count = np.array(batches, np.float32)
-    return RunningStatistics._make((count, normaliser.mean, np.square(normaliser.std)))
+    return RunningStatistics._make((count, normaliser.mean, np.square(normaliser.std), None))
 
 
 def weight_shapes(network: ActorNetwork) -> Tree:

@@ -45,12 +45,14 @@ def initial_params(source: SavedPolicy, system: Any, fresh: Params, shapes: Para
     member's parameters, and every member of a population gets the same weights.
     """
     network = source.require_network("init_from")
-    critic = _critic_fits(source, system, shapes)
+    critic, stats = _critic_fits(source, system, shapes), network.observation_stats
     _, untrained = system.network_class.split_weights(fresh.ac_params)
     of_critic = network.critic_weights if critic else untrained
     weights = {"params": network.weights["params"] | of_critic["params"]}
+    if stats and shapes.observation_stats:
+        stats = stats.like(shapes.observation_stats)
     params = fresh.map_weights(lambda _: weights)._replace(
-        observation_stats=network.observation_stats,
+        observation_stats=stats,
         value_stats=network.value_stats if critic else fresh.value_stats,
     )
     return placement.place_like(fresh, params)

@@ -36,10 +36,14 @@ class ActorCritic(System[C]):
     def init(self, key: Key) -> Agent:
         """The new agent. With a `DualConfig` it has duals and a target network."""
         config, spec = self.config, self.spec
-        duals = Duals.of(config, spec) if isinstance(config, DualConfig) else None
+        duals = self.initial_duals()
         stats = self.network_class.initial_observation_stats(spec)
         params = Params.initial(self.network.initial_weights(key), duals, stats, config)
         return Agent(params, Optimiser(config).init(params))
+
+    def initial_duals(self) -> Duals | None:
+        """The duals at the start, which only a system with a `DualConfig` has."""
+        return Duals.of(self.config, self.spec) if isinstance(self.config, DualConfig) else None
 
     def acting_weights(self, params: Params, mode: Mode) -> Tree:
         """The copy of the weights that acts in this mode."""

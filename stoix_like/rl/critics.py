@@ -5,6 +5,7 @@ one on any task. When those units change, its last layer is changed to keep the 
 (PopArt: van Hasselt et al. 2016, "Learning values across many orders of magnitude").
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
@@ -16,6 +17,7 @@ from jax import Array
 
 from stoix_like.core.types import Tree
 from stoix_like.networks.statistics import RunningStatistics
+from stoix_like.rl.reward_scale import RewardScale
 
 HL_GAUSS_WIDTH = 0.75  # In atom spacings.
 
@@ -27,8 +29,10 @@ class Units(NamedTuple):
     scale: Array | float = 1.0
 
     @classmethod
-    def of(cls, stats: RunningStatistics | None) -> Self:
-        """The units in which targets with these statistics have mean 0 and deviation 1."""
+    def of(cls, stats: RunningStatistics | RewardScale | None) -> Self:
+        """The units of a reward scale, or those that give targets mean 0 and deviation 1."""
+        if isinstance(stats, RewardScale):
+            return cls(scale=stats.divisor)
         return cls() if stats is None else cls(stats.mean, stats.deviation(floor=0.02))
 
     def to_standard(self, value: Array) -> Array:
@@ -124,10 +128,11 @@ class CategoricalCritic:
         `categorical` splits each of its atoms between the two nearest, and `two_hot` splits its
         mean. `hl_gauss` spreads the mean as a Gaussian (Farebrother et al. 2024).
         """
-        if self.encoding != "categorical":
-            target = Target.certain(target.mean())
-        if self.encoding != "hl_gauss":
-            return (target.probs[..., None] * self._shares(target.atoms)).sum(-2)
+        if self.encoding == "categorical":  # Only a CPU scatters quickly, and in a fixed order.
+            return jax.lax.platform_dependent(target, cpu=self._scattered, default=self._projected)
+        target = Target.certain(target.mean())
+        if self.encoding == "two_hot":
+            return self._projected(target)
         edges = jnp.append(self.atoms, self.limits[1] + self.spacing) - self.spacing / 2
         distance = (edges - jnp.clip(target.atoms, *self.limits)) / self.spacing
         mass = jnp.diff(jax.lax.erf(distance / (HL_GAUSS_WIDTH * 2**0.5)))
@@ -143,6 +148,20 @@ class CategoricalCritic:
             return jnp.matmul(by_atom, shares.T, precision="highest").reshape(weights.shape)
 
         return jax.tree.map(regrid, layer)
+
+    def _projected(self, target: Target) -> Array:
+        return (target.probs[..., None] * self._shares(target.atoms)).sum(-2)
+
+    def _scattered(self, target: Target) -> Array:
+        """`_projected` in about K additions for each target, instead of K^2."""
+        place = (jnp.clip(target.atoms, *self.limits) - self.limits[0]) / self.spacing
+        below = jnp.minimum(place.astype(int), self.outputs - 2)
+        upper = target.probs * (place - below)
+        batch = target.probs.shape[:-1]
+        index = below + self.outputs * jnp.arange(math.prod(batch)).reshape(*batch, 1)
+        mass = jnp.zeros(math.prod(batch) * self.outputs)
+        mass = mass.at[index].add(target.probs - upper).at[index + 1].add(upper)
+        return mass.reshape(*batch, self.outputs)
 
     def _shares(self, values: Array) -> Array:
         """Splits each of `values` [...] linearly between the two atoms around it, as [..., K]."""

@@ -22,6 +22,7 @@ from stoix_like.core.types import Metrics
 from stoix_like.networks.distributions import Distribution
 
 RAW_FLOOR = -18.0
+RAW_ENTROPY_WEIGHT = -3.0  # At the start: a weight of 0.05.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Duals(NamedTuple):
 
     log_temperature: Array  # [1]
     log_alpha: Array  # [constraints]: a KL for each choice, or a Gaussian's means, then scales
+    log_entropy_weight: Array | None = None  # [1], if the policy's entropy has a floor
 
     @classmethod
     def initial(cls, temperature: Array | float, alpha: Array | float, constraints: int) -> Self:
@@ -65,14 +67,16 @@ class Duals(NamedTuple):
         )
 
     @classmethod
-    def of(cls, config: DualConfig, spec: EnvSpec) -> Self:
+    def of(cls, config: DualConfig, spec: EnvSpec, with_entropy: bool = False) -> Self:
         """The duals at the start of training, with an alpha for each constraint of `kl_penalty`."""
         actions = spec.actions
         kinds, dimensions = (
             (2, actions.size) if isinstance(actions, Box) else (1, len(actions.sizes))
         )
         constraints = kinds * (dimensions if config.per_dimension else 1)
-        return cls.initial(config.initial_temperature, config.initial_alpha, constraints)
+        duals = cls.initial(config.initial_temperature, config.initial_alpha, constraints)
+        weight = jnp.full(1, RAW_ENTROPY_WEIGHT, jnp.float32) if with_entropy else None
+        return duals._replace(log_entropy_weight=weight)
 
     @property
     def temperature(self) -> Array:
@@ -84,9 +88,15 @@ class Duals(NamedTuple):
         """The Lagrange multipliers, as [constraints]."""
         return jax.nn.softplus(self.log_alpha) + 1e-8
 
+    @property
+    def entropy_weight(self) -> Array:
+        """The multiplier of the entropy's floor, as []."""
+        assert self.log_entropy_weight is not None
+        return jax.nn.softplus(self.log_entropy_weight[0]) + 1e-8
+
     def floored(self) -> "Duals":
         """Keeps the raw values above `RAW_FLOOR`, below which softplus is too flat to recover."""
-        return Duals(*(jnp.maximum(raw, RAW_FLOOR) for raw in self))
+        return jax.tree.map(lambda raw: jnp.maximum(raw, RAW_FLOOR), self)
 
 
 def e_step(
@@ -118,6 +128,41 @@ def e_step(
     loss = eta * epsilon + (best + eta * log_norm).mean() + (temperature - eta) * (epsilon - kl)
     kls = {"kl/e_step": kl, "kl/e_step_budget": epsilon}
     return weights, loss, {"loss/temperature": loss, **kls, "dual/temperature": eta}
+
+
+def gradient_e_step(
+    slopes: Array, temperature: Array, epsilon: Array | float
+) -> tuple[Array, Array, Metrics]:
+    """`e_step` for a Gaussian prior and a Q that is taken to be linear near each sample.
+
+    Tilting N(mu, sigma^2) by exp(g u / eta) moves its mean by sigma^2 g / eta, which is a KL of
+    |sigma g|^2 / (2 eta^2). The dual is then eta epsilon + E_s[|sigma g|^2] / (2 eta).
+
+    Args:
+        slopes: [..., D] sigma g, where g is the gradient of Q by the unsquashed action u.
+        temperature: [] eta, the only argument that gets a gradient.
+        epsilon: [] the budget.
+
+    Returns:
+        The mean's move in deviations [..., D], which carries no gradient, g(eta) [], and metrics.
+    """
+    slopes, eta = stop_gradient((slopes, temperature))
+    move = slopes / eta
+    kl = 0.5 * (move**2).sum(-1).mean()
+    # A sum over samples cannot pass log K, but this KL has no bound. So its slope is given one.
+    loss = eta * (epsilon + kl) + (temperature - eta) * jnp.maximum(epsilon - kl, -1)
+    kls = {"kl/e_step": kl, "kl/e_step_budget": epsilon}
+    return move, loss, {"loss/temperature": loss, **kls, "dual/temperature": eta}
+
+
+def entropy_penalty(entropy: Array, weight: Array, floor: Array | float) -> tuple[Array, Metrics]:
+    """Holds a mean `entropy` [] at or above `floor`, by a bonus whose `weight` [] is a dual.
+
+    The weight's loss is taken in its logarithm, so that it recovers as quickly from any depth.
+    """
+    fixed_entropy, fixed_weight = stop_gradient((entropy, weight))
+    loss = jnp.log(weight) * jnp.clip(fixed_entropy - floor, -1, 1) - fixed_weight * entropy
+    return loss, {"policy/entropy_floor": floor, "dual/entropy_weight": fixed_weight}
 
 
 def kl_penalty(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.collectives import device_max
 from stoix_like.core.encoding import dummy_action, dummy_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.recordings import Lesson, SequenceBatch, SequenceSpec
@@ -122,6 +123,11 @@ class OffPolicy(ActorCritic[C]):
         update = functools.partial(self._update, optimiser, agent.buffer_state)
         inputs = (jax.random.split(key, (self.config.updates, 1 + self.batch_keys)), recorded)
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), inputs)
+        if self.config.await_reward and recorded is None:
+            # With nothing to prefer the duals would sink, and the first reward find no limits.
+            rewarded = device_max(jnp.abs(agent.buffer_state.experience.reward).max()) != 0
+            kept = functools.partial(jnp.where, rewarded)
+            params, states = jax.tree.map(kept, (params, states), (agent.params, agent.opt_states))
         return agent._replace(params=params, opt_states=states), metrics
 
     def lesson(self, fraction: float) -> Any:
@@ -138,7 +144,8 @@ class OffPolicy(ActorCritic[C]):
         batch = self.prepare_batch(params, sample, keys[1:])
         loss = functools.partial(self.loss, batch)
         params, opt_states, metrics = optimiser.step(loss, batch.params, opt_states)
-        due = opt_states.gradient_steps % self.target_update_period == 0
+        period = self.target_update_period
+        due = 1 if period == 1 else opt_states.gradient_steps % period == 0
         return (params.with_target_moved(config.tau * due), opt_states), metrics
 
     def _sample(self, buffer: Tree, recorded: SequenceBatch | None, key: Key) -> Tree:

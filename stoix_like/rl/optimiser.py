@@ -10,8 +10,10 @@ from jax import Array
 from stoix_like.core.collectives import device_mean
 from stoix_like.core.system import SystemConfig
 from stoix_like.core.types import Metrics, Tree
+from stoix_like.networks.layers import with_unit_kernels
 from stoix_like.rl.duals import DualConfig, Duals
 from stoix_like.rl.params import Params
+from stoix_like.rl.soap import scale_by_soap
 
 MAX_DUAL_GRAD_NORM = 1.0
 Loss = Callable[[Tree, Duals], tuple[Array, Metrics]]
@@ -46,11 +48,16 @@ class Optimiser:
     """
 
     def __init__(self, config: SystemConfig, progress: Array | float = 0.0) -> None:
-        """Reads the rates from `config`. Annealing scales the network's by 1 - `progress`."""
-        rate = config.learning_rate * (1 - progress if config.anneal else 1)
+        """Reads the rates from `config`. `progress` [] is how far annealing has come, up to 1."""
+        share = 1 - progress * (1 - config.anneal_to) if config.anneal else 1
+        rate = config.learning_rate * share
         self._network = optax.chain(
             optax.clip_by_global_norm(config.max_grad_norm),
-            optax.adamw(rate, weight_decay=config.weight_decay),
+            optax.chain(  # AdamW's own parts, and so its own layout in a checkpoint.
+                scale_by_soap() if config.preconditioner else optax.scale_by_adam(),
+                optax.add_decayed_weights(config.weight_decay),
+                optax.scale_by_learning_rate(rate),
+            ),
         )
         self._duals, self._ema_decay = optax.identity(), config.ema_decay
         if isinstance(config, DualConfig):
@@ -80,7 +87,7 @@ class Optimiser:
         dual_change, dual_state = self._duals.update(dual_grads, states.dual_opt_state)
         duals = optax.apply_updates(params.dual_params, dual_change)
         params = params._replace(
-            ac_params=optax.apply_updates(params.ac_params, change),
+            ac_params=with_unit_kernels(optax.apply_updates(params.ac_params, change)),
             dual_params=duals and duals.floored(),
         )
         states = OptStates(state, dual_state)

@@ -14,6 +14,7 @@ from stoix_like.networks.actor_critic import ActorNetwork
 from stoix_like.networks.statistics import RunningStatistics
 from stoix_like.rl.critics import Critic, ScalarCritic, Units
 from stoix_like.rl.duals import Duals
+from stoix_like.rl.reward_scale import RewardScale
 
 SCALAR = ScalarCritic()
 
@@ -25,12 +26,14 @@ class Params(NamedTuple):
     target_ac_params: Tree  # the target network's; None in a system without duals
     dual_params: Tree  # `Duals`, or None
     observation_stats: RunningStatistics | None
-    value_stats: RunningStatistics | None  # of the critic's targets, for PopArt
+    value_stats: RunningStatistics | RewardScale | None  # what gives the critic's `units`
     ema_ac_params: Tree = None  # their moving average, if `system.ema_decay` is set
+    has_terminated: Array | None = None  # [] 1 once any episode has, if the critic goes by that
 
     @classmethod
     def initial(cls, weights: Tree, duals: Duals | None, stats: Tree, config: SystemConfig) -> Self:
         """The parameters at the start. The target and the average begin as `weights`."""
+        stats = stats.with_tail() if stats and config.heavy_tails else stats
         return cls(
             ac_params=weights,
             target_ac_params=None if duals is None else weights,
@@ -66,7 +69,7 @@ class Params(NamedTuple):
             critic: How the critic's outputs stand for a value.
             network: The `ActorNetwork` that the weights belong to, if not the built-in one.
         """
-        if self.value_stats is None:
+        if not isinstance(self.value_stats, RunningStatistics):
             return self
         stats = self.value_stats.updated(returns, rate)
         new = Units.of(stats)

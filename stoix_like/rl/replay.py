@@ -1,7 +1,7 @@
 """Replay: a Flashbax ring of steps for each environment, from which sequences are drawn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,14 @@ class ReplayConfig(SystemConfig):
     sequence_length: int = setting(1, "Steps of each sequence that are trained on.", least=1)
     tau: float = setting(
         0.05, "Share of the way that the target network moves at an update.", above=0, most=1
+    )
+    _: KW_ONLY
+    await_reward: bool = setting(False, "Also keep learning off while every reward in replay is 0.")
+    recency: float | None = setting(
+        None,
+        "Draw the newest step in replay exp(this) times as often as the oldest.",
+        above=0,
+        most=50,
     )
 
     @property
@@ -62,9 +70,23 @@ class Replay:
         return trajectory_buffer.add(state, _swap_axes(steps))
 
     def sample(self, state: Tree, key: Key) -> Tree:
-        """Draws this device's share of a batch uniformly, as sequences [T, B]."""
+        """Draws this device's share of a batch, as sequences [T, B]."""
         count, length = per_device_size(self.config.batch_size), self.config.window_length
+        if self.config.recency:
+            return _sample_recent(state, key, count, length, self.config.recency)
         return _swap_axes(trajectory_buffer.sample(state, key, count, length, period=1).experience)
+
+
+def _sample_recent(state: Tree, key: Key, count: int, length: int, recency: float) -> Tree:
+    """Sequences [length, count] whose density falls as exp(-recency age), for ages from 0 to 1."""
+    rings, capacity = jax.tree.leaves(state.experience)[0].shape[:2]
+    starts = jnp.where(state.is_full, capacity, state.current_index) - length + 1
+    for_ring, for_age = jax.random.uniform(key, (2, count))
+    age = -jnp.log1p(for_age * math.expm1(-recency)) / recency
+    back = jnp.minimum((age * starts).astype(int), starts - 1) + length
+    times = (state.current_index - back + jnp.arange(length)[:, None]) % capacity
+    ring = jnp.minimum((for_ring * rings).astype(int), rings - 1)
+    return jax.tree.map(lambda x: x[ring, times], state.experience)
 
 
 def _swap_axes(tree: Tree) -> Tree:

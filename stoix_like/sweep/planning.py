@@ -106,7 +106,7 @@ class Expansion:
     def __init__(self, config: SweepConfig, preset: str, allowed: Sequence[str]) -> None:
         self.config, self.preset, self.allowed = config, preset, allowed
         self.spellings: dict[str, str] = {}
-        self._tasks: dict[str, catalogue.Task] = {}
+        self._make_task = catalogue.task_cache()
         self._jobs = 2  # Select and report.
 
     def populations(self) -> list[Population]:
@@ -154,7 +154,8 @@ class Expansion:
         """
         self._require_allowed([fixed.get("network.module"), *grid.get("network.module", ())])
         first = fixed | {key: values[0] for key, values in grid.items()}
-        base = layers.resolve_settings(system, nest_keys(first | {"env.name": env}))
+        overrides = nest_keys(first | {"env.name": env})
+        base = layers.resolve_settings(system, overrides, make_task=self._make_task)
         fixed = {k: _canonical(base, k, x) for k, x in sorted(fixed.items()) if k not in grid}
         grid = {key: _canonical_values(base, key, values) for key, values in sorted(grid.items())}
         floats = {f"system.{name}" for name in float_settings(base.system)}
@@ -176,9 +177,7 @@ class Expansion:
 
     def _task(self, base: RunConfig, spelling: str) -> catalogue.Task:
         """Makes each task only once, and refuses one that `envs` lists twice."""
-        if (key := repr(base.env)) not in self._tasks:
-            self._tasks[key] = catalogue.make_task(base.env)
-        task = self._tasks[key]
+        task = self._make_task(base.env)
         first_spelling = self.spellings.setdefault(task.spec.id, spelling)
         if first_spelling != spelling or self.config.envs.count(spelling) > 1:
             raise UsageError(f"envs has {task.spec.id} twice.")

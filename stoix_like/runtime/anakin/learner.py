@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stoix_like.core.collectives import per_device_size
+from stoix_like.core.held_noise import held_key
 from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.system import Mode, System
 from stoix_like.core.types import Agent, Key, LearnerState, Rollout, TimeStep, Tree
@@ -63,6 +64,9 @@ class Anakin(DeviceRuntime):
             action, extras = system.act(params, obs, key, mode, WorldModel(self.simulator, state))
             return action, extras, system.recall(params, obs, mode)
 
+        if (longest := system.config.noise_hold) > 1:  # A reset's key stays for the episode.
+            held = jax.vmap(functools.partial(held_key, longest=longest))
+            keys = held(env_state.key, before.observation.step_count)
         batch = (before.observation, env_state.simulator_state, keys)
         on_cpu = self.mesh.devices.flat[0].platform == "cpu"
         if system.searches and on_cpu and len(keys) > SEARCHES_AT_ONCE:

@@ -23,6 +23,7 @@ from stoix_like.core.collectives import AXIS, device_mean
 from stoix_like.core.encoding import dummy_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import TaskError, UsageError
+from stoix_like.core.held_noise import held_key
 from stoix_like.core.recordings import SequenceBatch
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Agent, Key, LearnerState, Observation, Rollout, TimeStep, Tree
@@ -215,8 +216,14 @@ class Sebulba(Runtime):
         """The actions, extras and next recurrent states [B] of the environments `numbers` [B]."""
         system, mode = self.system.with_traced_settings(floats), Mode(training=True)
 
+        def key_at(step: Array, number: Array) -> Key:
+            return jax.random.fold_in(jax.random.fold_in(key, step), number)
+
         def act(number: Array, obs: Observation) -> tuple[Array, Tree, Tree]:
-            env_key = jax.random.fold_in(jax.random.fold_in(key, step), number)
+            env_key = key_at(step, number)
+            if (longest := system.config.noise_hold) > 1:
+                first_step = step - obs.step_count.astype(step.dtype)
+                env_key = held_key(key_at(first_step, number), obs.step_count, longest)
             return *system.act(params, obs, env_key, mode, None), system.recall(params, obs, mode)
 
         return jax.vmap(act)(numbers, obs)

@@ -1,0 +1,94 @@
+"""MPO's continuous preset on MuJoCo and the Control Suite, beside XQC's published scores.
+
+python -m benchmarks.control [--tables mujoco dmc ...] [--folder runs/control]
+
+Each process has a core to itself and a cold cache. Finished runs are kept in `--folder`, so the
+same command goes on where it stopped.
+"""
+
+import argparse
+import functools
+import itertools
+import json
+import math
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import measure
+
+# XQC's means over 10 seeds at 100,000 simulator steps (Palenicek et al. 2025), on MuJoCo's v4.
+XQC = {
+    "gymnasium/HalfCheetah-v5": 8597,
+    "gymnasium/Hopper-v5": 2828,
+    "gymnasium/Walker2d-v5": 3612,
+    "gymnasium/Ant-v5": 3018,
+    "gymnasium/Humanoid-v5": 3265,
+    "dmc/cheetah-run": 722,
+    "dmc/walker-run": 661,
+    "dmc/quadruped-run": 352,
+    "dmc/finger-turn_hard": 326,
+}
+MUJOCO, DMC = list(XQC)[:5], list(XQC)[5:]
+SEEDS = measure.SEEDS[:3]
+PATIENCE = 4 * 3600
+
+
+class Run(NamedTuple):
+    env: str
+    seed: int
+    steps: int
+    variant: str = "preset"
+    keys: str = ""  # Those that the variant adds.
+
+
+TABLES = {
+    "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in SEEDS],
+    "dmc": [Run(env, seed, 50_000) for env in DMC for seed in SEEDS],
+    "long": [Run("gymnasium/Walker2d-v5", 0, 500_000), Run("dmc/humanoid-walk", 0, 250_000)],
+}
+
+
+def measured(folder: Path, run: Run) -> dict[str, Any]:
+    """The last evaluation, the curve and the cost. A run that was cut short starts again."""
+    home = folder / "-".join(map(str, run[:4])).replace("/", "-").replace(" ", "_")
+    if not (result := home / "result.json").exists():
+        shutil.rmtree(home, ignore_errors=True)
+        words = [f"env={run.env}", f"seed={run.seed}", f"total_steps={run.steps}"]
+        with tempfile.TemporaryDirectory() as cache:
+            lines, cost = measure.train(
+                "mpo", str(home), cache, *words, *run.keys.split(), patience=PATIENCE
+            )
+        curve = measure.evaluations(lines)
+        facts = {**run._asdict(), "return": curve[-1][2], **cost, "curve": curve}
+        result.write_text(json.dumps(facts))
+    return json.loads(result.read_text())
+
+
+def _summary(runs: list[dict[str, Any]]) -> tuple[Any, ...]:
+    first, scores = runs[0], [run["return"] for run in runs]
+    as_published = first["steps"] == (50_000 if first["env"] in DMC else 100_000)
+    share = statistics.mean(scores) / XQC[first["env"]] if as_published else math.nan
+    minutes = max(run["seconds"] for run in runs) / 60
+    each = ", ".join(f"{x:.0f}" for x in scores)
+    return first["env"], first["variant"], each, f"{share:.2f}", f"{minutes:.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--folder", type=Path, default=measure.ROOT / "runs/control")
+    asked = parser.parse_args()
+    for name in asked.tables:
+        jobs = (functools.partial(measured, asked.folder.absolute(), run) for run in TABLES[name])
+        runs = measure.one_on_each_core(jobs)
+        measure.save(f"control_{name}", runs)
+        groups = itertools.groupby(runs, lambda run: (run["env"], run["variant"]))
+        head = ("Task", "Variant", "Returns", "Share of XQC", "Most minutes")
+        measure.show(head, *(_summary(list(group)) for _, group in groups))
+
+
+if __name__ == "__main__":
+    main()
