@@ -12,6 +12,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 
@@ -89,18 +90,28 @@ def _transposed_product(x: Array, grad: Array) -> Array:
 _product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_backward)
 
 
-@jax.custom_vjp
-def row_product(x: Array, kernel: Array) -> Array:
-    """x @ kernel, with a gradient of the kernel that further products can take as it lies."""
-    return x @ kernel
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def row_product(x: Array, kernel: Array, dtype: str) -> Array:
+    """x @ kernel, with a gradient of the kernel that further products can take as it lies.
+
+    Only the operands of each product are rounded to `dtype`. Sums and results are float32.
+    """
+    return _row_product_forward(x, kernel, dtype)[0]
 
 
-def _row_product_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    x, kernel = inputs
-    return grad @ kernel.T, transposed(_rows(x)) @ _rows(grad)
+def _row_product_forward(x: Array, kernel: Array, dtype: str) -> tuple[Array, Any]:
+    x, kernel = x.astype(dtype), kernel.astype(dtype)
+    return _summed_in_float32(x, kernel), (x, kernel)
 
 
-row_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _row_product_backward)
+def _row_product_backward(dtype: str, inputs: Any, grad: Array) -> tuple[Array, Array]:
+    (x, kernel), grad = inputs, grad.astype(dtype)
+    of_kernel = _summed_in_float32(transposed(_rows(x)), _rows(grad))
+    return _summed_in_float32(grad, kernel.T), of_kernel
+
+
+row_product.defvjp(_row_product_forward, _row_product_backward)
+_summed_in_float32 = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
 @jax.custom_vjp

@@ -59,11 +59,11 @@ class UnitLayer(nn.Module):
         """Takes its input in parts [..., N_i], whose batch axes need only broadcast."""
         sizes, dtype = [part.shape[-1] for part in parts], self.config.compute_dtype
         kernel = self.param(UNIT_KERNEL, _unit_init, (sum(sizes), self.width))
-        rows = jnp.split(kernel.astype(dtype), np.cumsum(sizes)[:-1])
-        first, *rest = map(row_product, (part.astype(dtype) for part in parts), rows)
+        rows = jnp.split(kernel, np.cumsum(sizes)[:-1])
+        first, *rest = (row_product(x, w, dtype) for x, w in zip(parts, rows, strict=True))
         gain = self.param("scale", nn.initializers.ones, (self.width,))
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        x = rms_norm(sum(rest, first).astype(jnp.float32), gain, bias)
+        x = rms_norm(sum(rest, first), gain, bias)
         return getattr(nn, self.config.activation)(x)
 
 

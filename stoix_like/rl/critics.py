@@ -159,8 +159,8 @@ class CategoricalCritic:
         upper = target.probs * (place - below)
         batch = target.probs.shape[:-1]
         index = below + self.outputs * jnp.arange(math.prod(batch)).reshape(*batch, 1)
-        mass = jnp.zeros(math.prod(batch) * self.outputs)
-        mass = mass.at[index].add(target.probs - upper).at[index + 1].add(upper)
+        empty = jnp.zeros(math.prod(batch) * self.outputs)
+        mass = empty.at[index].add(target.probs - upper) + jnp.roll(empty.at[index].add(upper), 1)
         return mass.reshape(*batch, self.outputs)
 
     def _shares(self, values: Array) -> Array:

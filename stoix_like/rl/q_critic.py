@@ -143,11 +143,11 @@ class QCritic(OffPolicy[C]):
     def critic_loss(self, params: Params, q: Callable, action: Array, target: Target) -> Array:
         """The mean loss [] of Q(s, `action`) against `target`, summed over Q's heads."""
         standard = target._replace(atoms=params.units.to_standard(target.atoms))
-        first, *rest = (
-            self.critic.loss(head(action), standard).mean()
-            for head in (q.heads if isinstance(q, QFunction) else [q])
-        )
-        return sum(rest, first)
+        heads = q.heads if isinstance(q, QFunction) else [q]
+        if len(heads) == 1:
+            return self.critic.loss(heads[0](action), standard).mean()
+        of_each = jax.vmap(self.critic.loss, (0, None))  # So the target is projected only once.
+        return len(heads) * of_each(jnp.stack([head(action) for head in heads]), standard).mean()
 
     def _n_step_target(self, params: Params, steps: Step, key: Key) -> Target:
         """G_t = r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'(s_{t+n}), or less if it is cut."""

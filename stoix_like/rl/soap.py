@@ -88,17 +88,17 @@ def _power_step(covariance: Array, basis: Array) -> Array:
 def _when(due: Array, function: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`function(tree)` if it is due, and otherwise `tree`.
 
-    The leaves pass through flat. XLA would give matrices the layout that QR leaves them in, and
-    convert them at every step.
+    It is a loop of one turn or none, since a `cond` copies what it leaves unchanged. The leaves
+    pass through flat, or XLA would convert them at every step to the layout that QR leaves.
     """
 
     def shaped(flat: Tree) -> Tree:
         return jax.tree.map(lambda x, like: x.reshape(like.shape), flat, tree)
 
-    def applied(flat: Tree) -> Tree:
+    def applied(_: Array, flat: Tree) -> Tree:
         return jax.tree.map(jnp.ravel, function(shaped(flat)))
 
-    return shaped(jax.lax.cond(due, applied, lambda same: same, jax.tree.map(jnp.ravel, tree)))
+    return shaped(jax.lax.fori_loop(0, due.astype(int), applied, jax.tree.map(jnp.ravel, tree)))
 
 
 @jax.custom_batching.custom_vmap
