@@ -66,7 +66,7 @@ def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
     simulator = catalogue.make_task(layers.preset_env(env))
     assert isinstance(simulator, Simulator)
     brax = brax_envs.get_environment(env.partition("/")[2], backend=simulator.spec.backend)
-    key, shape = jax.random.PRNGKey(0), (length, num_envs, *simulator.spec.actions.shape)
+    key, shape = jax.random.PRNGKey(0), (length, num_envs, brax.action_size)
     actions = jax.random.uniform(key, shape, minval=-1)
 
     def ours(state: Tree, action: Tree) -> Tree:

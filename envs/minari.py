@@ -21,12 +21,14 @@ from minari.storage import get_dataset_path
 
 from stoix_like.core import spaces
 from stoix_like.core.environment import EnvSpec
-from stoix_like.core.errors import UsageError, first_line, unknown
+from stoix_like.core.errors import UsageError, first_line, require_extra, unknown
+from stoix_like.core.masks import NAMES as MASK_NAMES
 from stoix_like.core.recordings import Episode
 from stoix_like.core.types import Tree
 
 from .suites.gymnasium import action_space, observation_space
 
+WRITER = "stoix-like"  # What a dataset that we wrote has as its `algorithm_name`.
 EPISODES_PER_WRITE = 16
 EPISODES_PER_OPENING = 256  # How many are read before the file is opened again.
 
@@ -44,6 +46,8 @@ class MinariDataset:
             metadata = MinariStorage.read_raw_metadata(folder)
             if not {"observation_space", "action_space"} <= set(metadata):
                 raise ValueError("it does not record its spaces")
+            if metadata.get("data_format") in ("arrow", "parquet"):
+                require_extra("minari", "pyarrow", "its format")
             self._dataset = dataset = minari.MinariDataset(folder)
             self.episodes, self.steps = dataset.total_episodes, int(dataset.total_steps)
             self.observations = observation_space(dataset.observation_space)
@@ -57,7 +61,8 @@ class MinariDataset:
             for number in some:
                 with _failing(f"episode {number} of dataset={self.name} cannot be read"):
                     x = next(episodes)
-                ends, masks = (x.terminations, x.truncations), (x.infos or {}).get("action_mask")
+                ends, infos = (x.terminations, x.truncations), x.infos or {}
+                masks = next((infos[name] for name in MASK_NAMES if name in infos), None)
                 yield Episode(x.observations, x.actions, x.rewards, *ends, masks)
             del episodes  # This closes the file.
 
@@ -73,9 +78,21 @@ def destination(name: str, overwrite: bool) -> Path:
         ) from None
     with _failing("Minari's folder cannot be made"):
         folder = get_dataset_path(name).absolute()
-    if folder.exists() and not (overwrite and (folder / "data").is_dir()):
+    if folder.exists() and not _is_ours(folder):
+        raise UsageError(
+            f"{folder} exists, and holds what record did not write. Choose another id."
+        )
+    if folder.exists() and not overwrite:
         raise UsageError(f"{folder} exists. Choose another version, or add overwrite=true.")
     return folder
+
+
+def _is_ours(folder: Path) -> bool:
+    names = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    with contextlib.suppress(OSError, ValueError):
+        writer = MinariStorage.read_raw_metadata(folder / "data").get("algorithm_name")
+        return writer == WRITER and names <= {"data", "data/main_data.hdf5", "data/metadata.json"}
+    return False
 
 
 def write(
@@ -91,12 +108,13 @@ def write(
         about: The dataset's description.
         episodes: What to write. Images are stored exactly, and not as JPEG.
     """
-    kinds = (_as_gym(spec.observations), _as_gym(spec.actions), _env_spec(spec, kwargs))
+    observations = _without_text(spec.observations)
+    kinds = (_as_gym(observations), _as_gym(spec.actions), _env_spec(spec, kwargs))
     with tempfile.TemporaryDirectory(dir=get_dataset_path().absolute(), prefix=".") as scratch:
         (draft := Path(scratch, "dataset")).mkdir()
         storage = MinariStorage.new(draft / "data", *kinds, jpeg_encoding=False)
         facts = {"dataset_id": name, "minari_version": minari.__version__}
-        storage.update_metadata(facts | {"algorithm_name": "stoix-like", "description": about})
+        storage.update_metadata(facts | {"algorithm_name": WRITER, "description": about})
         while some := list(itertools.islice(episodes, EPISODES_PER_WRITE)):
             with _failing(f"{folder} could not be written"):
                 storage.update_episodes(map(_as_buffer, some))
@@ -116,6 +134,7 @@ def _find(name: str, download: bool) -> Path:
         if (folder / "metadata.json").exists():
             return folder.absolute()
     if download:
+        require_extra("minari", "huggingface_hub", "dataset.download=true")
         with _failing(f"dataset={name} could not be downloaded"):
             minari.download_dataset(name)
         return _find(name, download=False)
@@ -127,24 +146,37 @@ def _find(name: str, download: bool) -> Path:
 
 def _as_buffer(episode: Episode) -> EpisodeBuffer:
     fields: dict[str, Any] = episode._asdict()
-    masks = fields.pop("action_masks")
+    masks, fields["observations"] = fields.pop("action_masks"), _without_text(episode.observations)
     return EpisodeBuffer(**fields, infos={} if masks is None else {"action_mask": masks})
+
+
+def _without_text(tree: Tree) -> Tree:
+    """Drops the keys that are left out. In a tuple such a part stays, empty, to keep the order."""
+    if isinstance(tree, dict):
+        kept = {key: x for key, x in tree.items() if not (isinstance(x, tuple) and not x)}
+        return {key: _without_text(x) for key, x in kept.items()}
+    return tuple(map(_without_text, tree)) if isinstance(tree, tuple) else tree
 
 
 def _as_gym(space: Tree) -> gym.Space:
     match space:
         case dict():
             for key in (key for key in space if "/" in key):
-                problem = f"Minari cannot read back the observation '{key}'"
+                problem = f"Minari cannot read back the part '{key}'"
                 raise UsageError(f"{problem}: it has a slash.")
             return gym.spaces.Dict({key: _as_gym(part) for key, part in space.items()})
         case tuple():
             return gym.spaces.Tuple(map(_as_gym, space))
         case spaces.Discrete():
             return gym.spaces.Discrete(space.size, start=space.start)
+        case spaces.MultiDiscrete(dtype="bool"):
+            low, sizes = (np.reshape(x, space.shape) for x in (space.starts, space.sizes))
+            return gym.spaces.Box(low, low + sizes - 1, dtype=np.bool_)  # type: ignore[arg-type]
+        case spaces.MultiDiscrete(dtype="int8") if {*space.sizes} == {2} and not any(space.starts):
+            return gym.spaces.MultiBinary(space.shape if space.shape[1:] else space.shape[0])
         case spaces.MultiDiscrete():
             sizes, starts = (np.reshape(x, space.shape) for x in (space.sizes, space.starts))
-            return gym.spaces.MultiDiscrete(sizes, start=starts)
+            return gym.spaces.MultiDiscrete(sizes, space.dtype, start=starts)
         case spaces.Box():
             return gym.spaces.Box(space.low, space.high, dtype=space.low.dtype.type)
         case spaces.Image():

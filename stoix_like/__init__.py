@@ -7,6 +7,7 @@ keys and files. Everything else is internal.
 from __future__ import annotations
 
 import importlib
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -55,6 +56,8 @@ __all__ = [
     "setting",
     "train",
 ]
+
+_IMPORTED_AT_NS = time.time_ns()  # A file that changes later may not be the one that was loaded.
 
 # A wheel has `envs` and `configs` inside this package. In a checkout they lie beside it.
 _here = Path(__file__).parent

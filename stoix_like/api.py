@@ -8,11 +8,12 @@ import signal
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 
-from stoix_like.config import catalogue
+from stoix_like.config import catalogue, layers
+from stoix_like.config.schema import RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import NAMED_GROUPS, flatten_keys, nest_keys, parse
@@ -21,8 +22,12 @@ from stoix_like.platform import patches
 from stoix_like.platform.signals import Interrupted
 from stoix_like.policies.policy import Policy
 from stoix_like.policies.readers import opening
+from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.policies.request import Request
 from stoix_like.storage import files, metrics
+from stoix_like.storage.run_directory import RunDirectory
+
+MAX_EAGER_BYTES = 2**23  # Of metrics.jsonl.
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,15 @@ class Run:
     step: int  # The step that it ended at.
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)  # The lines of metrics.jsonl.
     policy: Policy  # That of the last checkpoint. In a population it is member 0's.
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The `metrics` of a long run are read only when they are first used."""
+            if name != "metrics":
+                raise AttributeError(f"'Run' object has no attribute {name!r}")
+            vars(self)[name] = metrics.read_lines(RunDirectory.at(self.run_dir).metrics)
+            return vars(self)[name]
 
 
 def train(
@@ -69,17 +83,26 @@ def train(
         raise UsageError(
             "compile_for makes no run. Use it as python -m systems.NAME compile_for=..."
         )
-    overrides = _as_overrides(settings | ({} if torso is None else {"network.torso": torso}))
+    overrides = _as_overrides(
+        system, settings | ({} if torso is None else {"network.torso": torso})
+    )
     try:
         directory = run.train(system, overrides)
     except Interrupted as stop:
         kind = KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit
         raise kind(128 + stop.number) from None
-    module = (directory.read_config() or {})["network"]["module"] or ""  # It has just been run.
+    module = (saved_settings(directory).values or {})["network"][
+        "module"
+    ] or ""  # It has just been run.
     allow = [x for x in [module.partition(":")[0]] if x]
     policy = load_policy(directory.path, member=0, allow=allow)
     where = directory.path if files.is_remote(directory.path) else pathlib.Path(directory.path)
-    return Run(where, policy.step or 0, metrics.read_lines(directory.metrics), policy)
+    result = Run(where, policy.step or 0, [], policy)
+    if directory.metrics.stat().length > MAX_EAGER_BYTES:
+        del vars(result)["metrics"]
+    else:
+        result.metrics.extend(metrics.iter_lines(directory.metrics))
+    return result
 
 
 def load_policy(
@@ -119,7 +142,7 @@ def load_policy(
     return policy
 
 
-def _as_overrides(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _as_overrides(system: type[System], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Nested plain values, as the command line gives them."""
     groups = SystemConfig | NetworkConfig
     given = {k: dataclasses.asdict(x) if isinstance(x, groups) else x for k, x in settings.items()}
@@ -132,6 +155,7 @@ def _as_overrides(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif key in ("env", "env.name") and not isinstance(value, str):
             overrides["env.name"] = f"python/{_name_of_task(value)}"
         else:
+            layers.refuse_unknown_keys(nest_keys({key: None}), RunConfig(system=system.Config()))
             overrides[f"{key}.name" if key in NAMED_GROUPS else key] = _plain(key, value)
     return nest_keys(overrides)
 

@@ -22,7 +22,7 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import WorldModel
-from stoix_like.core.spaces import Box
+from stoix_like.core.spaces import choice_sizes, in_words
 from stoix_like.core.system import Mode, NetworkConfig
 from stoix_like.core.types import Key, Metrics, Observation, Tree
 from stoix_like.rl.actor_critic import select_action
@@ -91,9 +91,10 @@ class MPO(QCritic[MPOConfig]):
         self, config: MPOConfig, network: NetworkConfig, spec: EnvSpec, num_envs: int
     ) -> None:
         super().__init__(config, network, spec, num_envs)
-        if config.e_step_form == "gradient" and not isinstance(spec.actions, Box):
+        if config.e_step_form == "gradient" and choice_sizes(spec.actions):
             raise UsageError(
-                f"system.e_step_form=gradient needs continuous actions, not {spec.actions}."
+                "system.e_step_form=gradient needs continuous actions, not"
+                f" {in_words(spec.actions)}."
             )
 
     def initial_duals(self) -> Duals:

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
-from stoix_like.core.encoding import dummy_action, dummy_observation
+from stoix_like.core.actions import dummy_action
+from stoix_like.core.encoding import dummy_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import inherited, setting
@@ -115,7 +116,7 @@ class SPO(OffPolicy[SPOConfig]):
     def dummy_step(self) -> Step:
         """One step with the shapes and dtypes that replay stores."""
         config, spec = self.config, self.spec
-        obs, action = dummy_observation(spec), dummy_action(spec)
+        obs, action = dummy_observation(spec), dummy_action(spec.actions)
         number, flag, each = jnp.float32(0), jnp.bool(False), jnp.zeros(config.num_particles)
         searched = (action, action[None].repeat(len(each), 0), each, each, number)
         info = EpisodeMetrics(number, jnp.int32(0), flag)

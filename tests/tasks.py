@@ -164,8 +164,8 @@ class Odd(gym.Env):
             None: spaces.Discrete(2),
             "text": spaces.Text(5),
             "sequence": spaces.Sequence(spaces.Discrete(2)),
-            "unbounded": spaces.Box(0, np.inf, (2,)),
-            "dict": spaces.Dict(a=spaces.Discrete(2)),
+            "far": spaces.Discrete(2, start=2**40),
+            "dict": spaces.Dict(a=spaces.Sequence(spaces.Discrete(2))),
             "deep": deep,
         }
         self.observation_space, self.action_space = odd[seen], odd[played]

@@ -136,7 +136,7 @@ def test_a_fault_in_this_process_is_explained_too(fault, told, capsys):
 
 def test_workers_do_not_outlive_a_killed_run():
     process = launch("-m", "systems.mpo", *WATCHED, "env.kwargs.at=0", "env.kwargs.fault=hang")
-    wait_for(lambda: len(processes()) == 4, process)
+    wait_for(lambda: len(processes()) >= 2, process)  # A worker, and the helper that it starts.
     process.kill()
     finish(process)  # Its pipes close only when the workers and their helpers have ended too.
     assert not any(map(is_alive, processes()))

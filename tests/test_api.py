@@ -119,3 +119,8 @@ def test_the_example_of_a_changed_loss_keeps_the_presets_and_changes_learning(mo
     assert soft["loss/bonus"] == pytest.approx(-10 * soft["policy/entropy"], rel=1e-4)
     assert soft["policy/entropy"] > plain["policy/entropy"]
     assert "gamma: 0.995" in Path("run/config.yaml").read_text()
+
+
+def test_an_unknown_key_is_named_before_its_value_is_looked_at():
+    with pytest.raises(stoix_like.UsageError, match="unknown key 'callback'"):
+        stoix_like.train("ppo", env="gymnax/cartpole", callback=print)

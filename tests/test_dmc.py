@@ -35,7 +35,6 @@ def test_the_repeat_and_the_tasks_own_arguments_can_be_set():
         ("finger-turnhard", {}, "Did you mean 'finger-turn_hard'"),
         ("cheetah-run", {"action_repeat": 0}, "whole number from 1"),
         ("cheetah-run", {"random": 3}, "unknown key under env.kwargs"),
-        ("lqr-lqr_2_1", {}, "finite bounds"),
     ],
 )
 def test_refusals(name, kwargs, told):
@@ -63,8 +62,7 @@ def test_an_episode_depends_on_its_seed_alone():
 @pytest.mark.slow
 def test_every_task_runs_without_a_display():
     for domain, task in import_suite().ALL_TASKS:
-        if domain != "lqr":
-            assert_depends_on_its_seed_alone(f"{domain}-{task}")
+        assert_depends_on_its_seed_alone(f"{domain}-{task}")
 
 
 def test_the_preset_resumes_exactly_in_workers_and_is_filmed():

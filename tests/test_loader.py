@@ -14,7 +14,7 @@ from stoix_like.config.schema import DatasetConfig
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.recordings import SequenceSpec
-from stoix_like.core.spaces import Box, Numbers
+from stoix_like.core.spaces import Box, Discrete, Numbers
 from stoix_like.data.loader import DatasetStatistics, Loader
 from tests.support import assert_same_bits
 
@@ -125,7 +125,7 @@ FAULTS = {
     "episode 1 of .*: observation is nan at step 3": spoilt("observations", with_nan),
     "episode 1 of .*: actions is nan at step 3": spoilt("actions", with_nan),
     "episode 1 of .*: rewards is inf at step 0": spoilt("rewards", lambda x: x * np.inf),
-    r"episode 1 of .*: observation has shape \(5, 64\)": spoilt("observations", lambda x: x[1:]),
+    r"episode 1 of .*: observation has shape \(4, 64\)": spoilt("observations", lambda x: x[2:]),
     r"observation is of shape \(3,\), and the task's is of shape": lambda: write(
         [episode(0, 5)], shape=(3,)
     ),
@@ -147,3 +147,24 @@ def test_it_is_downloaded_if_asked_and_may_be_given_as_a_folder(monkeypatch):
     monkeypatch.setattr(minari, "download_dataset", lambda name: write([episode(0, 5)], name))
     fetched = loader(SequenceSpec(1, 1, 1), download=True)
     assert loader(SequenceSpec(1, 1, 1), name="minari/numbered-v0").checksum == fetched.checksum
+
+
+@pytest.mark.parametrize(("lacking", "first", "last"), [("observation", 0, 3), ("mask", 1, 4)])
+def test_a_step_without_its_successor_or_its_mask_is_left_out_and_counted(lacking, first, last):
+    spec = EnvSpec("python", "numbered", Numbers((WIDTH,)), Discrete(6), masked=True)
+    episodes = [episode(number, 5) | {"actions": np.arange(5)} for number in range(3)]
+    masks = np.eye(6, dtype=np.int8)
+    for number, x in enumerate(episodes):
+        x["observations"] = x["observations"][: 6 - (number == 1 and lacking == "observation")]
+        x["infos"] = {"action_mask": masks[number == 1 and lacking == "mask" :]}
+    kinds = {
+        "observation_space": gym.spaces.Box(-1e9, 1e9, (WIDTH,)),
+        "action_space": gym.spaces.Discrete(6),
+    }
+    minari.create_dataset_from_buffers("cut-v0", [EpisodeBuffer(**x) for x in episodes], **kinds)
+    made = Loader(DatasetConfig("cut-v0"), spec, SequenceSpec(1, 14, 1), [0])
+    made.prepare()
+    assert made.incomplete_steps == 1
+    obs, action = jax.tree.map(lambda x: x[0, 0], next(made.batches(0))[:2])
+    assert sorted(obs.agent_view[obs.agent_view[:, 0] == 1, 1]) == list(range(first, last + 1))
+    assert (obs.action_mask == masks[action]).all() and (obs.agent_view[:, 1] == action).all()

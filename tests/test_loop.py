@@ -5,6 +5,7 @@ from pathlib import Path
 
 import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 from stoix_like.core.errors import TaskError
 from stoix_like.experiment.callbacks.base import Callback
@@ -57,7 +58,7 @@ def test_the_last_and_the_best_checkpoints_are_kept():
     keep = ["checkpoint.keep_last=1", "checkpoint.keep_best=2"]
     assert counting_run(*keep, "eval.every_steps=64", returns=returns) == 0
     assert steps_saved("run") == [128, 256, 320]
-    assert checkpoints.best_step(steps_saved("run"), lines("run")) == 128
+    assert checkpoints.best_step(epath.Path("run/checkpoints"), epath.Path("no log")) == 128
 
     assert counting_run("total_steps=448", "eval.every_steps=64", returns={384: 8, 448: 0}) == 0
     assert steps_saved("run") == [128, 384, 448]  # A resume remembers the earlier returns.

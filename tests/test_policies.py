@@ -26,6 +26,8 @@ EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 VIEWS = np.float32(EXPECTED["mpo"]["observations"])
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
+PROGRESS = "checkpoints/256/progress/metadata"
+
 
 @pytest.fixture(scope="module")
 def swing():
@@ -146,11 +148,11 @@ def test_git_lfs_pointers_are_recognised(pointers, capsys):
 @pytest.mark.parametrize(
     ("fixture", "file", "old", "new"),
     [
-        ("mpo", "config.yaml", "gymnax/Pendulum-v1", "gymnasium/planted:Env-v0"),
-        ("mpo", "config.yaml", "gymnax/Pendulum-v1", "python/planted:make"),
-        ("mpo", "config.yaml", "module: null", "module: planted:Torso"),
+        ("mpo", PROGRESS, "gymnax/Pendulum-v1", "gymnasium/planted:Env-v0"),
+        ("mpo", PROGRESS, "gymnax/Pendulum-v1", "python/planted:make"),
+        ("mpo", PROGRESS, '"module": null', '"module": "planted:Torso"'),
         ("mpo", "config.yaml", "seed: 0", "seed: !!python/module:planted"),
-        ("mpo", "checkpoints/256/progress/metadata", '"system": "mpo"', '"system": "planted:S"'),
+        ("mpo", PROGRESS, '"system": "mpo"', '"system": "planted:S"'),
         ("export", "policy.json", '"module": null', '"module": "planted:Torso"'),
         ("export", "policy.json", "gymnax/Pendulum-v1", "python/planted:make"),
     ],
@@ -159,8 +161,8 @@ def test_no_module_that_a_file_names_is_imported(fixture, file, old, new, capsys
     Path("planted.py").write_text("open('imported', 'w').close(); raise ImportError('it ran')")
     monkeypatch.syspath_prepend(Path.cwd())
     edit(copy_of(fixture) / file, old, new)
-    assert tool_command("evaluate", fixture) == 2
-    if file == "config.yaml":
+    assert tool_command("evaluate", fixture) == 2 * (file != "config.yaml")
+    if file == PROGRESS and "system" not in new:
         assert command("mpo", "run_dir=mpo", "total_steps=999") == 2
     assert not Path("imported").exists()
     if "!!" not in new:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -108,6 +109,7 @@ def test_the_cache_forgets_what_has_gone_unused_the_longest(traced, monkeypatch)
 
 
 def test_settings_and_edits_that_could_change_a_program_set_it_apart(monkeypatch):
+    monkeypatch.setattr(programs, "_IMPORTED_AT_NS", time.time_ns() + programs.CLOCK_LAG_NS)
     compiled_in = "num_envs=8 network.activation=tanh env.kwargs.gravity=3 eval.episodes=6"
     compiled_in += " system.n_step=2 system.ema_decay=0.9 system.support=[0,1] num_seeds=3"
     others = [experiment(*TINY, word) for word in compiled_in.split()]
@@ -121,6 +123,13 @@ def test_settings_and_edits_that_could_change_a_program_set_it_apart(monkeypatch
     Path("edited.py").write_text("gravity = 3")
     monkeypatch.setenv("XLA_FLAGS", "")
     assert not {programs.sources(same), programs.compiler(same)} & {*before}
+    assert programs.sources(same) is None  # What was loaded is no longer what the file holds.
+    monkeypatch.setattr(programs, "_IMPORTED_AT_NS", time.time_ns() + 10**9)  # A later process.
+    later, written = programs.sources(same), os.stat("edited.py")
+    time.sleep(0.02)
+    Path("edited.py").write_text("gravity = 4")
+    os.utime("edited.py", ns=(written.st_atime_ns, written.st_mtime_ns))
+    assert len({None, before[0], later, programs.sources(same)}) == 4
 
 
 def test_only_our_own_command_on_our_own_code_skips_tracing(monkeypatch):

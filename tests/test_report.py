@@ -14,7 +14,8 @@ import yaml
 from etils import epath
 from rliable import metrics
 
-from stoix_like.report import diagnosis, results, selection, statistics
+from stoix_like.core.settings import flatten_keys, nest_keys
+from stoix_like.report import diagnosis, distinctions, results, selection, statistics
 from stoix_like.storage.run_directory import RunDirectory
 from tests.support import FIXTURES, tool_command
 
@@ -80,7 +81,9 @@ def test_selection_goes_by_all_seeds_and_shuns_divergence():
             status = "finished" if final else "diverged"
             made_up(f"runs/{rate}-{seed}", [final or 1], seed, status=status, learning_rate=rate)
     root = epath.Path("runs")
-    (best,) = selection.to_json(results.collect([root]), root, {})["selected"]
+    (best,) = selection.to_json(distinctions.distinguished(results.collect([root]))[0], root, {})[
+        "selected"
+    ]
     assert (best["settings"], best["score"]) == ({"system.learning_rate": 0.2}, 65)
 
 
@@ -177,3 +180,47 @@ def test_a_folder_without_runs_is_refused(path, cause, capsys):
     assert tool_command("report", path) == 2
     assert cause in capsys.readouterr().err
     assert not Path("report").exists()
+
+
+def changed(name, changes, seed=0):
+    run = made_up(name, [1, 2 + len(name)], seed, anneal=True)
+    config = dict(flatten_keys(run.read_config())) | {"anneal_steps": 200} | changes
+    run.write_config(nest_keys({key: x for key, x in config.items() if x != {}}))
+    return run.path
+
+
+def found(*runs):
+    kept, notes = distinctions.distinguished(results.collect(runs))
+    return [(x.env, x.label) for x in kept], notes
+
+
+@pytest.mark.parametrize(
+    "key", ["anneal_steps", "eval.max_steps", "actors.lag", "system.anneal_to"]
+)
+def test_runs_that_differ_are_not_seeds_of_one_method(key):
+    rows, notes = found(changed("a", {}), changed("b", {key: 0.5 if "to" in key else 7}))
+    assert (len(set(rows)), notes) == (2, [])
+    assert any(label.startswith(f"{key}=") for _, label in rows)
+
+
+def test_a_setting_that_is_newer_than_a_run_counts_as_its_default():
+    newer = {"system.noise_hold": 1, "network.q_heads": 1, "env.critic_only": None}
+    assert found(changed("a", {}), changed("b", newer, seed=1))[0] == [("gymnax/A", "")] * 2
+
+
+def test_a_copy_counts_once_with_a_note():
+    run = changed("a", {})
+    rows, (note,) = found(run, epath.Path(shutil.copytree(run, "copy")), changed("b", {}, seed=1))
+    assert len(rows) == 2
+    assert "count once" in note
+
+
+def test_a_task_is_its_id_with_its_arguments():
+    games = [changed(x, {"env.kwargs.game": x, "env.kwargs.size": 3}) for x in ("go", "chess")]
+    assert found(*games)[0] == [("gymnax/A game=chess", ""), ("gymnax/A game=go", "")]
+
+
+def test_a_run_in_which_no_training_episode_ended_is_too_short_to_tell():
+    run = made_up("run", [-500, -500], logged={"train/return": None})
+    (finding,) = diagnosis.failure_report(results.of_run(run))["findings"]
+    assert (finding["kind"], finding["try"]) == ("too_short", {"total_steps": 800})

@@ -230,10 +230,13 @@ def test_evaluate_needs_only_the_path_and_repeats_the_last_evaluation(whole, cop
     assert "95% interval" in capsys.readouterr().out
 
 
-def test_evaluate_finds_the_best_checkpoint(copy, capsys):
-    changed = [x | {"eval/return": 99} if x["step"] == 128 else x for x in lines(copy)]
+def test_evaluate_finds_the_best_checkpoint_whatever_the_log_says(copy, capsys):
+    best = max((x["eval/return"], x["step"]) for x in lines(copy) if "eval/return" in x)[1]
+    changed = [
+        x | {"eval/return": 99 * (x["step"] != best)} for x in lines(copy) if "eval/return" in x
+    ]
     (copy / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in changed))
-    assert scores(capsys, copy, "checkpoint=best")["step"] == 128
+    assert scores(capsys, copy, "checkpoint=best")["step"] == best
 
 
 def test_evaluates_options(whole, capsys):
@@ -262,16 +265,16 @@ def test_evaluate_refuses(copy, capsys, words, told):
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "status", "told"),
+    ("old", "new", "told"),
     [
-        ("config.yaml", "name: mpo", "name: mppo", 2, "unknown system 'mppo'"),
-        ("config.yaml", "seed: 0", "seed: [", 2, "config.yaml cannot be read"),
-        ("config.yaml", "shared: true", "shared: false", 1, "320/state cannot be read"),
+        ("name: mpo", "name: mppo", "has system.name=mppo for mpo"),
+        ("seed: 0", "seed: [", "config.yaml cannot be read"),
+        ("shared: true", "shared: false", "has network.shared=false for true"),
     ],
 )
-def test_a_spoilt_run_directory_is_explained(copy, capsys, file, old, new, status, told):
-    (copy / file).write_text((copy / file).read_text().replace(old, new))
-    assert tool_command("evaluate", copy) == status
+def test_a_spoilt_config_is_explained_and_passed_over(copy, capsys, old, new, told):
+    (copy / "config.yaml").write_text((copy / "config.yaml").read_text().replace(old, new))
+    assert tool_command("evaluate", copy) == 0
     assert told in capsys.readouterr().err
 
 
@@ -287,9 +290,9 @@ def test_awkward_leaves_make_the_round_trip():
         "none": None,
         "t": (jax.numpy.zeros((4, 0)), jax.numpy.ones(2, bool)),
     }
-    writer = checkpoints.CheckpointWriter(epath.Path("ckpt"), keep_last=1, keep_best=0)
-    writer.save(1, state, {}, {})
-    writer.settle({})
+    writer = checkpoints.CheckpointWriter(epath.Path("ckpt"), 1, 0, checkpoints.Scores({}, set()))
+    writer.save(1, state, {})
+    writer.settle()
     like = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
     )

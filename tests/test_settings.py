@@ -174,3 +174,9 @@ def test_files_of_the_users_own(capsys):
     assert (config["system"]["learning_rate"], config["seed"]) == (3e-5, 5)
     assert (config["network"]["torso"], config["env"]["kwargs"]) == ([512], {"g": 20})
     assert config["total_steps"] == resolved(capsys, "env=gymnax/pendulum")["total_steps"]
+
+
+def test_ids_that_share_their_first_word_are_different_tasks():
+    ids = ["Navix-Empty-5x5-v0", "Navix-DoorKey-8x8-v0", "Breakout-MinAtar"]
+    assert [short_name(x) for x in ids] == ["navix-empty-5x5", "navix-doorkey-8x8", "breakout"]
+    assert [find_task("a", x, ids) for x in ("navix-doorkey-8x8", "breakout")] == ids[1:]

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 
 import stoix_like
 from stoix_like.core import spaces
-from stoix_like.core.encoding import decode_action, pick
+from stoix_like.core.actions import decode_action
+from stoix_like.core.spaces import pick
 from stoix_like.networks.cpu_kernels import same_convolution
 from tests.support import mpo_command, saved_state, tool_command
 from tests.tasks import Match
@@ -86,8 +87,10 @@ def test_whole_number_actions_share_the_range_equally():
         ("seen=text", "observations of the space Text"),
         ("seen=sequence", "observations of the space Sequence"),
         ("seen=deep", "nested more than 8 deep"),
-        ("played=dict", "actions of the space Dict"),
-        ("played=unbounded", "actions need finite bounds"),
+        ("played=deep", "nested more than 8 deep"),
+        ("played=dict", "the space Sequence(Discrete(2), stack=False), as in action.a,"),
+        ("seen=dict", "as in observation.a,"),
+        ("played=far", "must fit in 32 bits"),
     ],
 )
 def test_other_spaces_are_refused_by_name(key, told, capsys):

@@ -10,6 +10,7 @@ import pytest
 
 from stoix_like.core.errors import RunError
 from stoix_like.report import figures
+from stoix_like.storage.run_directory import MAX_EVALUATION_BYTES, MAX_RETURNS
 from stoix_like.sweep import coordinator, handlers, worker
 from stoix_like.sweep.engines.base import Engine
 from tests.support import FIXTURES, copy_of, edit, lines, scores, tool_command
@@ -154,3 +155,24 @@ def test_divergence_is_diagnosed_and_never_selected(sweep):
     assert (status, result["counts"]["failed"], result["findings"]["divergence"]) == (1, 0, 2)
     assert result["selected"][0]["settings"] == {"system.learning_rate": 1e-3}
     assert [row["status"] for row in table()] == ["finished"] * 2 + ["diverged"] * 2
+
+
+def test_the_summary_tells_of_a_run_that_was_changed_by_hand_and_retrained(sweep):
+    edit(the_run() / "config.yaml", "total_steps: 320", "total_steps: 640")
+    (notice,) = sweep()[1]["retrained"]
+    assert "config.yaml has changed" in notice
+    assert f"kept as damaged/{the_run().name}-1" in notice
+    assert sweep()[1]["retrained"] == []
+
+
+def test_all_the_returns_that_a_plan_accepts_can_be_read_back(capsys):
+    longest = len(
+        json.dumps({"members": [{"returns": [-1.2345678901234567e-30]}]}, indent=2).split("\n")[4]
+    )
+    assert (longest + 2) * MAX_RETURNS < MAX_EVALUATION_BYTES
+    words = ["sweep", FIXTURES / "sweep.yaml", "evaluation.episodes=100000", "dry_run=true"]
+    assert tool_command(*words, f"seeds={list(range(30))}".replace(" ", "")) == 0
+    assert (
+        tool_command(*words, f"seeds={list(range(101))}".replace(" ", ""), "max_members=999") == 2
+    )
+    assert "returns that a run can record" in capsys.readouterr().err

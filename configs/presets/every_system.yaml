@@ -1,6 +1,6 @@
 # Applied before a system's own presets. The format is described in docs/settings.md.
 
-- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
     system: {normalise_observations: false}  # It would magnify the cells that seldom change.
 

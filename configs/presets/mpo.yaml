@@ -36,7 +36,7 @@
     system: {batch_size: 512, buffer_size: 262_144, warmup_steps: 4096}
     eval: {every_steps: 16_384}
 
-- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
     total_steps: 2_000_000
     num_envs: 64
@@ -101,12 +101,13 @@
       returns: trace
       n_step: 5
       retrace_lambda: 1
-      trace_power: 0.3
+      trace_power: 0.6
       e_step_form: gradient
       scoring_critic: online
       policy_stride: 2
       value_samples: 1
-      entropy_floor: -0.2
+      entropy_floor: -0.5
+      noise_hold: 16
       initial_temperature: 0.03
       dual_learning_rate: 0.01
     network:

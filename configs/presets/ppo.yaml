@@ -33,7 +33,7 @@
     num_envs: 256
     eval: {every_steps: 65_536}
 
-- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
     total_steps: 5_000_000
     num_envs: 64

@@ -34,7 +34,7 @@
     system: {batch_size: 64, buffer_size: 32_768, warmup_steps: 4096}
     eval: {every_steps: 16_384}
 
-- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/spaceinvaders]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
     total_steps: 1_000_000
     num_envs: 64

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
 from stoix_like.core.environment import Camera, EnvSpec, HostTask
 from stoix_like.core.errors import UsageError, require_extra, unknown
 from stoix_like.core.spaces import Box, Numbers
@@ -42,7 +44,9 @@ def make(name: str, kwargs: Mapping[str, Any]) -> HostTask:
         observation, *_ = sample.reset(0)
         controls, limit = sample.env.action_spec(), sample.time_limit
     if controls.maximum.max() >= UNBOUNDED:
-        raise UsageError(f"actions need finite bounds, and those of dmc/{name} have none.")
+        low, high = np.full((2, *controls.shape), [[-np.inf], [np.inf]], np.float32)
+    else:
+        low, high = (x.astype(np.float32) for x in (controls.minimum, controls.maximum))
 
     def make_with_camera() -> tuple[DMCInstance, Camera]:
         from ..rendering.cameras import dmc_camera
@@ -50,6 +54,5 @@ def make(name: str, kwargs: Mapping[str, Any]) -> HostTask:
         instance = factory()
         return instance, dmc_camera(instance.env, repeat)
 
-    actions = Box(*(x.astype("float32") for x in (controls.minimum, controls.maximum)))
-    spec = EnvSpec("dmc", name, Numbers(observation.shape), actions, limit)
+    spec = EnvSpec("dmc", name, Numbers(observation.shape), Box(low, high), limit)
     return HostTask(spec, factory, make_with_camera)

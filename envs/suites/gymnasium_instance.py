@@ -1,13 +1,20 @@
 """One Gymnasium environment. Worker processes import this, so it imports no JAX."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
+from stoix_like.core import masks
+from stoix_like.core.errors import UsageError
 from stoix_like.platform.patches import hush_mujoco
 
 from ..adapting import reported_success
+
+_RESET = "reset(self, *, seed=None, options=None) must return (observation, info)"
+_STEP = "step must return (observation, reward, terminated, truncated, info)"
 
 
 class GymnasiumInstance:
@@ -18,22 +25,72 @@ class GymnasiumInstance:
 
     def __init__(self, make: Callable[[], Any]) -> None:
         hush_mujoco()
-        self.env = make()
+        self.env, self._info = make(), dict[str, Any]()
 
     def reset(self, seed: int) -> tuple:
         """Starts the episode of this seed, and returns the fields of an `Outcome`."""
-        observation, info = self.env.reset(seed=int(seed))
-        return observation, 0.0, False, False, info.get("action_mask"), None
+        try:
+            result = self.env.reset(seed=int(seed))
+        except TypeError as error:
+            if not any(f"keyword argument '{name}'" in str(error) for name in ("seed", "options")):
+                raise
+            raise UsageError(f"it has Gym's old interface: {_RESET}.") from error
+        observation, self._info = _checked(result, 2, _RESET)
+        return observation, 0.0, False, False, self._info.get("action_mask"), None
 
-    def step(self, action: np.ndarray) -> tuple:
+    def step(self, action: Any) -> tuple:
         """Plays an action in the task's own units, and returns the fields of an `Outcome`."""
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        success = reported_success(info)
+        observation, reward, *ends, self._info = _checked(self.env.step(action), 5, _STEP)
+        if any(np.size(x) != 1 for x in (reward, *ends) if not isinstance(x, bool | float)):
+            raise UsageError("step must return one reward and two flags, for a single environment.")
         reward = reward.item() if isinstance(reward, np.ndarray) else reward
-        ends = bool(terminated), bool(truncated)
-        mask = info.get("action_mask")
-        return observation, reward, *ends, mask, None if success is None else bool(success)
+        mask, success = self._info.get("action_mask"), reported_success(self._info)
+        return (
+            observation,
+            reward,
+            *map(bool, ends),
+            mask,
+            None if success is None else bool(success),
+        )
+
+    def other_mask(self) -> Any:
+        """A mask under another name in `info`, or from a method such as `action_masks()`."""
+        for name in (name for name in masks.NAMES if name in self._info):
+            return self._info[name]
+        found = self._mask_name and self.env.get_wrapper_attr(self._mask_name)
+        return found() if callable(found) else found
+
+    @functools.cached_property
+    def _mask_name(self) -> str | None:
+        return next(filter(self.env.has_wrapper_attr, masks.NAMES), None)
+
+    @property
+    def unwrapped(self) -> gym.Env:
+        """The environment behind its wrappers."""
+        return self.env.unwrapped
+
+    @property
+    def bounds(self) -> dict[tuple, tuple[np.ndarray, np.ndarray]]:
+        """The low and the high of each `Box` in the observation space, by its path."""
+        return dict(_bounds(self.env.observation_space))
 
     def close(self) -> None:
         """Closes the environment."""
         self.env.close()
+
+
+def _checked(result: Any, count: int, rule: str) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == count):
+        found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        raise UsageError(f"{rule}, as in Gymnasium. It returns {found}.")
+    if not hasattr(result[-1], "get"):
+        raise UsageError(f"{rule}, where info is a dictionary, not {type(result[-1]).__name__}.")
+    return result
+
+
+def _bounds(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    if isinstance(space, gym.spaces.Box):
+        yield path, (space.low, space.high)
+    elif isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from _bounds(part, (*path, key))

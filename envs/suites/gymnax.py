@@ -10,7 +10,7 @@ from jax import Array
 
 from stoix_like.core.environment import Camera, EnvSpec, Outcome
 from stoix_like.core.errors import UsageError
-from stoix_like.core.spaces import Box, Discrete
+from stoix_like.core.spaces import Actions, Box, Discrete
 from stoix_like.core.suite import find_task
 from stoix_like.core.types import Key, Tree
 from stoix_like.platform.patches import deferred_imports
@@ -34,7 +34,10 @@ class GymnaxEnvironment:
             first, _ = jax.eval_shape(lambda key: env.reset_env(key, params), key)
             observations = traced_space(first)
         actions = _actions(name, env.action_space(params))
-        self.spec = EnvSpec("gymnax", name, observations, actions, int(params.max_steps_in_episode))
+        # MinAtar itself repeats an action one time in ten. gymnax's games never do.
+        sticky = 0.0 if name.endswith("-MinAtar") else None
+        limit = int(params.max_steps_in_episode)
+        self.spec = EnvSpec("gymnax", name, observations, actions, limit, sticky_actions=sticky)
 
     def reset(self, key: Key) -> tuple[Tree, Outcome]:
         """Starts an episode from a random key."""
@@ -66,14 +69,16 @@ def make(name: str, kwargs: Mapping[str, Any]) -> GymnaxEnvironment:
     return GymnaxEnvironment(name, env, params.replace(**changes))
 
 
-def _actions(name: str, space: Any) -> Discrete | Box:
+def _actions(name: str, space: Any) -> Actions:
     if isinstance(space, spaces.Discrete):
         return Discrete(int(space.n))
     if isinstance(space, spaces.Box):
-        bounds = [np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high)]
-        if np.isfinite(bounds).all():
-            return Box(*bounds)
-    raise UsageError(f"{name} takes {space}, but actions must be Discrete or a finite Box.")
+        return Box(*(np.broadcast_to(np.float32(x), space.shape) for x in (space.low, space.high)))
+    if isinstance(space, spaces.Dict):
+        return {key: _actions(name, part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_actions(name, part) for part in space.spaces)
+    raise UsageError(f"{name} takes {space}, not Discrete, Box, or a Dict or Tuple of them.")
 
 
 def wrap(name: str, env: Any, params: Any) -> GymnaxEnvironment:

@@ -7,10 +7,10 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
-from stoix_like.core import user_code
-from stoix_like.core.environment import Environment, HostTask
+from stoix_like.core import spaces, user_code
+from stoix_like.core.environment import Environment, EnvSpec, HostTask, Outcome
 from stoix_like.core.errors import UsageError
 
 from ..registry import SUITES
@@ -44,11 +44,46 @@ class _OwnEnvironment:
     """Wraps a `stoix_like.Environment`, so that the user's object keeps its own `spec`."""
 
     def __init__(self, name: str, env: Any) -> None:
-        if not all(hasattr(env, attribute) for attribute in ("spec", "reset", "step")):
-            raise UsageError(
-                f"{name} gives a {type(env).__name__}, which is not an environment of Gymnasium,"
-                " gymnax, Brax or Playground, and lacks the `spec`, `reset` and `step` of"
-                " stoix_like.Environment."
-            )
-        self.spec, self.reset, self.step = env.spec, env.reset, env.step
+        _require_interface(name, env)
+        self.spec, self._env = env.spec, env
         self.camera = getattr(env, "camera", lambda: None)
+
+    def reset(self, key: Any) -> tuple[Any, Outcome]:
+        return self._checked("reset", self._env.reset(key))
+
+    def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Outcome]:
+        return self._checked("step", self._env.step(state, action, key))
+
+    def _checked(self, method: str, result: Any) -> tuple[Any, Outcome]:
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if not (is_pair and hasattr(result[1], "action_mask")):
+            raise UsageError(f"{self.spec.name}.{method} must return (state, stoix_like.Outcome).")
+        return result
+
+
+def _require_interface(name: str, env: Any) -> None:
+    gives = f"{name} gives a {type(env).__name__}, which"
+    if hasattr(env, "num_envs"):
+        raise UsageError(
+            f"{gives} is a vector environment. Give a function that makes a single one, and set"
+            " num_envs."
+        )
+    if hasattr(env, "possible_agents"):
+        raise UsageError(f"{gives} has several agents. Wrap it as a gymnasium.Env for one of them.")
+    if hasattr(env, "action_space") and not isinstance(getattr(env, "spec", None), EnvSpec):
+        raise UsageError(
+            f"{gives} is not derived from gymnasium.Env. Derive it from that, or wrap an"
+            " environment of the old Gym with Shimmy."
+        )
+    if not all(hasattr(env, attribute) for attribute in ("spec", "reset", "step")):
+        raise UsageError(
+            f"{gives} is not an environment of Gymnasium, gymnax, Brax or Playground, and lacks the"
+            " `spec`, `reset` and `step` of stoix_like.Environment."
+        )
+    if not isinstance(env.spec, EnvSpec):
+        raise UsageError(f"the spec of {name} must be a stoix_like.EnvSpec, not {env.spec!r}.")
+    for whole, kinds in (("observations", spaces.Part), ("actions", spaces.ActionPart)):
+        for _, part in spaces.parts(getattr(env.spec, whole)):
+            if not isinstance(part, kinds):
+                known = ", ".join(f"stoix_like.{kind.__name__}" for kind in get_args(kinds))
+                raise UsageError(f"the {whole} of {name} must be of {known}, not {part!r}.")

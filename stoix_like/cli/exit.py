@@ -1,6 +1,7 @@
 """Turns the way that a command ends into a message and an exit status."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from typing import NoReturn
 
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.platform.signals import Interrupted, Interrupts, background_work_remains
+from stoix_like.platform.terminal import Outlet, tell
 
 FAILED, MISUSED, SIGNALLED = 1, 2, 128
 
@@ -24,7 +26,7 @@ def status_of(command: Callable[[], object]) -> int:
         with Interrupts().handled():
             command()
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         return MISUSED if isinstance(error, UsageError) else FAILED
     except Interrupted as stop:
         return SIGNALLED + stop.number
@@ -32,20 +34,31 @@ def status_of(command: Callable[[], object]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return SIGNALLED + signal.SIGPIPE
     except Exception:
-        traceback.print_exc()
+        tell(traceback.format_exc().rstrip())
         return FAILED
     return 0
 
 
 def run_and_exit(command: Callable[[], object]) -> NoReturn:
     """Runs a command, leaves the cluster if it did not succeed, and ends the process."""
+    _prepare_streams()
     status = status_of(command)
+    for stream in (sys.stdout, sys.stderr):
+        Outlet(stream).write("")
     cluster = sys.modules.get("stoix_like.platform.cluster")  # Imported only to join a cluster.
     stranded = status and cluster and cluster.leave(patiently=status != FAILED)
     # Python can crash if it shuts down around a running compiler.
     if stranded or background_work_remains():
-        sys.stdout.flush()
-        sys.stderr.flush()
         os._exit(status)
     gc.freeze()  # Otherwise Python would spend a second or two collecting garbage as it shuts down.
     sys.exit(status)
+
+
+def _prepare_streams() -> None:
+    """Puts the null device in the place of a closed stream, and escapes what a locale lacks."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if (stream := getattr(sys, name)) is None:  # Or a run's file would be given its number.
+            os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+        elif number and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

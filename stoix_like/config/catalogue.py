@@ -1,5 +1,6 @@
 """Finds systems and tasks by name. Each is imported only when it is asked for."""
 
+import dataclasses
 import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,7 +10,7 @@ import numpy as np
 
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core import user_code
-from stoix_like.core.encoding import dummy_action
+from stoix_like.core.actions import dummy_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
 from stoix_like.core.simulator import Simulator
@@ -74,6 +75,10 @@ def make_task(config: EnvConfig) -> Task:
         raise UsageError(f"env={config.name}{given} cannot be made: {first_line(error)}") from error
     if (limit := task.spec.time_limit) is not None and limit < 1:
         raise UsageError(f"env.kwargs gives {config.name} a time limit of {limit} steps.")
+    if isinstance(task, HostTask):
+        return dataclasses.replace(task, max_instances=config.max_instances)
+    if config.max_instances:
+        raise UsageError(f"env.max_instances cannot apply: {config.name} is written in JAX.")
     return task
 
 
@@ -97,5 +102,5 @@ def minari_adapter(asked: str) -> Any:
 
 
 def _trace_a_step(simulator: Simulator) -> None:
-    action, key = dummy_action(simulator.spec), np.zeros(2, np.uint32)
+    action, key = dummy_action(simulator.spec.actions), np.zeros(2, np.uint32)
     jax.eval_shape(simulator.step, jax.eval_shape(simulator.reset, key)[0], action, key)

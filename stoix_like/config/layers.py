@@ -25,7 +25,7 @@ from stoix_like.core.settings import (
     replaced,
     settings_with,
 )
-from stoix_like.core.spaces import Box
+from stoix_like.core.spaces import choice_sizes
 from stoix_like.core.suite import same_task
 from stoix_like.core.system import System
 from stoix_like.platform import cpu
@@ -102,6 +102,8 @@ def resolve_settings(
     own = [source or {}, *named, overrides]
     tuned = _tuned(name_of(system), given, preset, _merged(*own), make_task)
     config = parse_run(system, *tuned, *own, {"preset": preset})
+    if (most := config.env.max_instances) and "num_envs" not in overrides:
+        config = dataclasses.replace(config, num_envs=min(config.num_envs, most))
     config = dataclasses.replace(config, init_from=_portable(config.init_from))
     config = replaced(config, "dataset.name", _portable(config.dataset.name))
     return dataclasses.replace(config, anneal_steps=config.anneal_steps or config.total_steps)
@@ -111,7 +113,7 @@ def _tuned(
     system: str, given: RunConfig, preset: str, own: Layer, make_task: Callable
 ) -> list[Layer]:
     """The presets that apply to a new run, in which the user's `own` settings pick sections."""
-    is_continuous = functools.cache(lambda: isinstance(make_task(given.env).spec.actions, Box))
+    is_continuous = functools.cache(lambda: not choice_sizes(make_task(given.env).spec.actions))
 
     def layers(*sections: str) -> list[Layer]:
         env = given.env.name

@@ -1,6 +1,6 @@
 """The settings of a run, apart from those of its system and its network."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from stoix_like.core.errors import UsageError
@@ -24,6 +24,17 @@ class EnvConfig:
     kwargs: dict[str, Any] = free_keys("Arguments of the task's constructor: `env.kwargs.X=`.")
     precision: Precision = setting(
         "highest", "The simulator's matrix precision. Lower ones can ruin physics on a GPU or TPU."
+    )
+    _: KW_ONLY
+    critic_only: tuple[str, ...] | None = setting(
+        None, "Keys of a Dict observation that only the critic sees. Default: `privileged_state`."
+    )
+    max_instances: int | None = setting(
+        None,
+        "The most instances of a host task that may be open at once, as with one licence or robot.",
+        least=1,
+        adjustable=True,
+        defines_method=False,
     )
 
 
@@ -50,7 +61,10 @@ class EvalConfig:
         defines_method=True,
     )
     max_steps: int | None = setting(
-        None, "Cap on an episode's length. Default: the time limit, or else 10,000.", least=1
+        None,
+        "Cap on an episode's length. Default: the time limit, or else 10,000.",
+        least=1,
+        defines_method=True,
     )
 
 
@@ -118,12 +132,17 @@ class ActorsConfig:
         1, "Actor threads, which share `num_envs` among them.", least=1, most=256
     )
     lag: int = setting(
-        1, "Learning phases by which actors trail the learner.", least=0, most=16, adjustable=False
+        1,
+        "Learning phases by which actors trail the learner.",
+        least=0,
+        most=16,
+        adjustable=False,
+        defines_method=True,
     )
     workers: int | None = setting(
         None, "Processes that step environments; 0 for none. Default: by task.", least=0, most=1024
     )
-    timeout: float = setting(60.0, "Seconds after which an environment counts as hung.", above=0)
+    timeout: float = setting(60.0, "Seconds after which one reset or step counts as hung.", above=0)
     devices: tuple[int, ...] = setting(
         (), "Numbers of the devices that act. The learner has the others.", least=0
     )
@@ -191,7 +210,6 @@ class RunConfig(Generic[C]):
         least=1,
         most=MAX_STEPS,
         compiled=False,
-        defines_method=False,
     )
     compile_for: str | None = setting(
         None,

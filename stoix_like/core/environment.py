@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -20,9 +20,16 @@ class EnvSpec:
     suite: str  # Any word for a task of your own.
     name: str  # The id as the suite spells it.
     observations: Tree  # A space, or a dictionary or tuple of spaces.
-    actions: spaces.Actions
+    actions: spaces.Actions  # Likewise.
     time_limit: int | None = None  # Episodes are truncated after this many steps.
     backend: str | None = None  # The physics engine, where a suite has several.
+    _: KW_ONLY
+    # The product fills these in, and a saved policy keeps them.
+    critic_only: tuple[str, ...] = ()  # Keys of the observation that the policy does not see.
+    # Whether the task was seen to give an action mask. With None, as in release 0.1.0, only the
+    # mask that a reset or a step returns is applied, and only to `Discrete` actions.
+    masked: bool | None = None
+    sticky_actions: float | None = None  # The chance that the task repeats the previous action.
 
     @property
     def id(self) -> str:
@@ -32,7 +39,20 @@ class EnvSpec:
     @property
     def signature(self) -> str:
         """The spaces in words. A policy fits every task that has the same signature."""
-        return f"observations of {spaces.in_words(self.observations)} and {self.actions} actions"
+        observations, actions = map(spaces.in_words, (self.observations, self.actions))
+        return f"observations of {observations} and {actions} actions"
+
+    def is_critic_only(self, path: tuple) -> bool:
+        """Whether the part of the observation at `path` is hidden from the policy."""
+        return any(spaces.dotted(path[: i + 1]) in self.critic_only for i in range(len(path)))
+
+    @property
+    def of_actor(self) -> "EnvSpec":
+        """The spec as the policy sees it, with the parts that only the critic sees left out."""
+        seen = spaces.map_parts(
+            lambda path, part: () if self.is_critic_only(path) else part, self.observations
+        )
+        return dataclasses.replace(self, observations=seen, critic_only=())
 
     def to_json(self) -> dict[str, Any]:
         """The spec as plain data, for a checkpoint or an export."""
@@ -43,6 +63,7 @@ class EnvSpec:
     def from_json(cls, written: dict[str, Any]) -> Self:
         """Reads what `to_json` wrote."""
         read = {key: spaces.from_json(written[key]) for key in ("observations", "actions")}
+        read["critic_only"] = tuple(written.get("critic_only", ()))
         return cls(**written | read)
 
 
@@ -53,7 +74,7 @@ class Outcome(NamedTuple):
     reward: ArrayLike = 0.0
     terminated: ArrayLike = False  # Whether the task reached a terminal state.
     truncated: ArrayLike = False  # For cuts other than the time limit of the spec.
-    action_mask: ArrayLike | None = None  # None when every action is legal.
+    action_mask: Tree = None  # True for each legal option of each choice. None if all are.
     success: ArrayLike | None = None  # Counts on an episode's last step. None if undefined.
 
 
@@ -80,12 +101,16 @@ class Environment(Protocol):
 
 
 class HostEnvironment(Protocol):
-    """One instance of a task that is not written in JAX. It returns the fields of an `Outcome`."""
+    """One instance of a task that is not written in JAX. It returns the fields of an `Outcome`.
+
+    It may also have `other_mask()`, for a mask that the outcome lacks, `unwrapped`, the object
+    behind any wrappers, and `bounds`, the declared (low, high) of observed parts by their paths.
+    """
 
     def reset(self, seed: int) -> tuple:
         """Starts the episode that this seed stands for."""
 
-    def step(self, action: np.ndarray) -> tuple:
+    def step(self, action: Tree) -> tuple:
         """Plays one action, in the task's own units."""
 
     def close(self) -> None:
@@ -100,6 +125,7 @@ class HostTask:
     make: Callable[[], HostEnvironment]  # Sent to worker processes by cloudpickle.
     make_with_camera: Callable[[], tuple[HostEnvironment, "Camera | None"]]
     isolate: bool = False  # Whether it runs in worker processes unless the user says otherwise.
+    max_instances: int | None = None  # The most that each process of a run may have open at once.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,14 @@ class Diverged(RunError):
     """A loss, a weight or something that they are learnt from is NaN or infinite."""
 
 
+class Unreadable(RunError):
+    """A checkpoint's files are missing or damaged."""
+
+
+class CheckpointsLost(UsageError):
+    """A run that had checkpoints has none, so going on would start it again."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's exception says, without the pages that some of them add."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -14,11 +14,11 @@ class Episode(NamedTuple):
     """One recorded episode, with observations and actions in the task's own units."""
 
     observations: Tree  # [steps + 1]: the last is the true final one
-    actions: np.ndarray  # [steps]
+    actions: Tree  # [steps]
     rewards: np.ndarray
     terminations: np.ndarray
     truncations: np.ndarray
-    action_masks: np.ndarray | None = None  # [steps + 1]
+    action_masks: Tree = None  # [steps + 1]
 
 
 class Dataset(Protocol):

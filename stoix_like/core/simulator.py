@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.encoding import decode_action, encode_observation
+from stoix_like.core.actions import decode_action
+from stoix_like.core.encoding import encode_observation, stabilised
 from stoix_like.core.environment import Environment, EnvSpec
-from stoix_like.core.types import FIRST, LAST, MID, Key, TimeStep, Tree
+from stoix_like.core.types import FIRST, LAST, MID, UNSTABLE, Key, TimeStep, Tree
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,12 @@ class Simulator:
 
     env: Environment
     precision: str = "highest"  # Of matrix products: anything less ruins physics on a GPU or TPU.
+    reading: EnvSpec | None = None  # How a run reads the environment's spec, if that differs.
 
     @property
     def spec(self) -> EnvSpec:
         """The environment's name and spaces."""
-        return self.env.spec
+        return self.reading or self.env.spec
 
     def reset(self, key: Key) -> tuple[dict[str, Tree], TimeStep]:
         """Starts an episode, and returns the state and the first time step."""
@@ -52,13 +54,14 @@ class Simulator:
         last = terminated | _flag(outcome.truncated)
         if self.spec.time_limit is not None:
             last |= count >= self.spec.time_limit
+        obs = encode_observation(self.spec, outcome.observation, outcome.action_mask, count)
+        reward = jnp.asarray(outcome.reward, jnp.float32).reshape(())
+        obs, reward, unstable = stabilised(obs, reward, last)
         timestep = TimeStep(
-            step_type=jnp.where(last, LAST, MID).astype(jnp.int8),
-            reward=jnp.asarray(outcome.reward, jnp.float32).reshape(()),
-            discount=(~terminated).astype(jnp.float32),
-            observation=encode_observation(
-                self.spec, outcome.observation, outcome.action_mask, count
-            ),
+            step_type=jnp.where(unstable, UNSTABLE, jnp.where(last, LAST, MID)).astype(jnp.int8),
+            reward=reward,
+            discount=(~(terminated | unstable)).astype(jnp.float32),
+            observation=obs,
             extras=None if outcome.success is None else _flag(outcome.success).astype(jnp.int8),
         )
         return {self.inner: inner, "step_count": count}, timestep

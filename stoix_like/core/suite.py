@@ -1,6 +1,7 @@
 """What a suite of tasks is, and how a typed name is matched to one of its task ids."""
 
 import importlib
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,8 +37,8 @@ class Suite:
 
 
 def short_name(name: str) -> str:
-    """`CartPole-v1`, `cart_pole` and `cartpole` are all `cartpole`."""
-    return _folded(name).split("-")[0]
+    """A name without its version: `CartPole-v1`, `cart_pole` and `cartpole` are all `cartpole`."""
+    return re.sub(r"-(v\d+|minatar|bsuite|misc)$", "", _folded(name))
 
 
 def names_task(typed: str, task_id: str) -> bool:
@@ -49,12 +50,17 @@ def same_task(typed: str, env_id: str) -> bool:
     """Whether `typed`, as SUITE/NAME, stands for the task that has the full id `env_id`."""
     (suite, _, name), (id_suite, _, id_name) = typed.partition("/"), env_id.partition("/")
     (module, _, name), (id_module, _, id_name) = name.rpartition(":"), id_name.rpartition(":")
-    return (suite.lower(), module) == (id_suite, id_module) and names_task(name, id_name)
+    named = names_task(name, id_name) or _folded(name) == _folded(id_name).split("-")[0]
+    return (suite.lower(), module) == (id_suite, id_module) and named
 
 
 def find_task(suite: str, typed: str, task_ids: Iterable[str]) -> str:
     """The id that `typed` stands for: a whole id in any letter case, or else a short name."""
     matches = [task for task in task_ids if names_task(typed, task)]
+    # Release 0.1.0 took the first word of an id for its short name.
+    matches = matches or [
+        task for task in task_ids if _folded(task).split("-")[0] == _folded(typed)
+    ]
     if matches:
         return min(matches, key=lambda task: (task != typed, _folded(task) != _folded(typed)))
     spellings = (task if "-" in typed else task.split("-")[0].lower() for task in task_ids)

@@ -13,6 +13,7 @@ Key: TypeAlias = Array  # Raw uint32 key data, which plain Orbax can read back.
 Metrics: TypeAlias = Mapping[str, Array | float]
 
 FIRST, MID, LAST = 0, 1, 2
+UNSTABLE = 3  # A last step on which the task's numbers were not finite.
 
 
 class Observation(NamedTuple):
@@ -21,7 +22,7 @@ class Observation(NamedTuple):
     agent_view: (
         Array  # float32: the numeric parts, in their own shape if there is just one, or flat
     )
-    action_mask: Array | None  # [A] bool, true where legal; None unless actions are `Discrete`
+    action_mask: Array | None  # [A] bool, true where legal, for each choice in turn; or None
     step_count: Array  # [] steps since the episode began
     categories: Array | None = None  # [parts] int32: its discrete parts, from 0
     images: tuple[Array, ...] | None = None  # its images, as they came
@@ -31,7 +32,7 @@ class Observation(NamedTuple):
 class TimeStep(NamedTuple):
     """The result of a reset or a step, as in dm_env."""
 
-    step_type: Array  # [] FIRST, MID or LAST
+    step_type: Array  # [] FIRST, MID, LAST or UNSTABLE
     reward: Array  # []
     discount: Array  # [] 0 where the task really ended, else 1
     observation: Observation
@@ -40,7 +41,7 @@ class TimeStep(NamedTuple):
     @property
     def last(self) -> Array:
         """Whether the episode ended here, for either reason."""
-        return self.step_type == LAST
+        return self.step_type >= LAST
 
     @property
     def terminated(self) -> Array:
@@ -60,6 +61,7 @@ class EpisodeMetrics(NamedTuple):
     episode_length: Array  # []
     is_terminal_step: Array  # [] whether that episode finished on this very step
     success: Array | None = None  # [] on that step 1 or 0, or -1 if the task did not say
+    unstable: Array | None = None  # [] whether the step was `UNSTABLE`. It is None for a system.
 
 
 class Rollout(NamedTuple):

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from stoix_like.core.encoding import dummy_action, dummy_observation
+from stoix_like.core.actions import dummy_action
+from stoix_like.core.encoding import dummy_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError
 from stoix_like.core.recordings import Episode, SequenceBatch, SequenceSpec
@@ -34,7 +35,7 @@ class EpisodeCache:
 
     def __init__(self, spec: EnvSpec, sequence_spec: SequenceSpec) -> None:
         self.sequence_spec = sequence_spec
-        obs, action = jax.eval_shape(lambda: (dummy_observation(spec), dummy_action(spec)))
+        obs, action = jax.eval_shape(lambda: (dummy_observation(spec), dummy_action(spec.actions)))
         leaves, self._obs = jax.tree.flatten(obs)
         self._parts = [f"obs{number}" for number in range(len(leaves))]
         fields = [(name, x.dtype, x.shape) for name, x in zip(self._parts, leaves, strict=True)]

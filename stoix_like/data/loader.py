@@ -48,6 +48,7 @@ class Loader:
         self.dataset: Dataset = adapter.MinariDataset(config.name, config.download)
         transforms.require_fit(self.dataset, spec)
         self._cache = EpisodeCache(spec, sequence_spec)
+        self.incomplete_steps = 0  # Those that `prepare` has left out.
 
     def __str__(self) -> str:
         dataset, batch_size = self.dataset, self.sequence_spec.batch_size
@@ -69,11 +70,11 @@ class Loader:
         """
         moments = DatasetStatistics(view_shape(self._spec), self.config.statistics == "quantiles")
         own = range(hosts.index(), self.dataset.episodes, hosts.count())
-        largest = 0.0
+        largest, losses = 0.0, list[int]()
 
         def read() -> None:
             nonlocal largest
-            for episode in transforms.prepared(self.dataset, own, self._spec):
+            for episode in transforms.prepared(self.dataset, own, self._spec, losses.append):
                 moments.add(episode.observations.agent_view[:-1])
                 rewards = np.ravel(episode.rewards).tolist()
                 sums = itertools.accumulate(rewards, lambda total, x: gamma * total + x)
@@ -84,6 +85,7 @@ class Loader:
 
         hosts.raise_together(read)
         self.statistics = moments.result()
+        self.incomplete_steps = sum(hosts.all_gather_json(sum(losses)))
         self.largest_sum = max(hosts.all_gather_json(largest))
         self.checksum = sum(hosts.all_gather_json(self._cache.checksum)) % 2**32
         self._shuffle = Shuffle(self._cache, self.config.memory_mb * 10**6, len(set(self._seeds)))
@@ -127,6 +129,9 @@ class DatasetStatistics:
 
     def add(self, views: np.ndarray) -> None:
         """Counts observations [N, *shape]. For quantiles it also keeps a reservoir sample."""
+        if (infinite := np.isinf(views)).any():  # As in `RunningStatistics.without_infinities`.
+            others = np.where(infinite, 0, views).sum(0) / np.maximum((~infinite).sum(0), 1)
+            views = np.where(infinite, np.where(infinite.all(0), self._mean, others), views)
         if room := len(self._sample):
             numbers = self._count + np.arange(len(views))
             places = np.where(numbers < room, numbers, self._random.integers(numbers + 1))

@@ -24,9 +24,11 @@ from stoix_like.networks.statistics import RunningStatistics
 from stoix_like.platform import hosts
 from stoix_like.platform.costs import size_in_bytes
 from stoix_like.platform.placement import learners, make_mesh, place_like
+from stoix_like.rl.actor_critic import ActorCritic
 from stoix_like.rl.reward_scale import RewardScale
 from stoix_like.runtime import factory
 from stoix_like.runtime.base import Runtime
+from stoix_like.runtime.check import findings, reading
 from stoix_like.runtime.evaluator import Evaluator
 from stoix_like.runtime.offline import Offline
 from stoix_like.runtime.population import SINGLE_AGENT, PopulationAxis
@@ -50,6 +52,7 @@ class Experiment:
     source: "SavedPolicy | None"  # The policy that `init_from` names.
     loader: Loader | None  # Of a run with a dataset.
     notices: list[str]
+    warnings: list[str]
 
     @property
     def devices(self) -> list[Any]:
@@ -143,11 +146,7 @@ def build(resolved: ResolvedRun) -> Experiment:
     task, source = resolved.make_task(resolved.config.env), resolved.source
     resolved.system.require_task(task, "Use mpo, vmpo or ppo, or a gymnax or Brax task.")
     config = replaced(resolved.config, "env.name", task.spec.id)  # As the suite spells it.
-    if source and source.player.spec.signature != task.spec.signature:
-        raise UsageError(
-            f"env={task.spec.id} has {task.spec.signature},"
-            f" but init_from={config.init_from} is for {source.player.spec.signature}."
-        )
+    task, warnings, _ = _checked(task, config, resolved)
 
     first, *others = members = population.members_of(config)
     system_config = population.alone(config, first).system
@@ -174,10 +173,34 @@ def build(resolved: ResolvedRun) -> Experiment:
         system, task, mesh, config.eval.episodes, mode, config.eval.max_steps, config.actors, axis
     )
 
-    notices = [*resolved.notices, *_notices(config, runtime, source)]
+    notices = [*resolved.notices, *findings.notices(task.spec), *_notices(config, runtime, source)]
     if not config.compile_for:
         _require_room(runtime)
-    return Experiment(config, task, runtime, evaluator, source, loader, notices)
+    return Experiment(
+        config, task, runtime, evaluator, source, loader, notices, [*resolved.warnings, *warnings]
+    )
+
+
+def _checked(task: Task, config: RunConfig, resolved: ResolvedRun) -> findings.Findings:
+    """Checks the task, read as the run's checkpoint or `init_from` reads it, or else anew."""
+    hidden, has_our_network = config.env.critic_only, issubclass(resolved.system, ActorCritic)
+    if hidden and not has_our_network:
+        raise UsageError("env.critic_only needs a system that is a stoix_like.ActorCritic.")
+    standardises = config.system.normalise_observations
+    if saved := resolved.saved_spec:
+        spec = reading.as_saved(task.spec, saved, f"the run in {config.run_dir}")
+    elif source := resolved.source:
+        spec = reading.as_saved(task.spec, source.player.spec, f"init_from={config.init_from}")
+        spec = reading.for_new_run(spec, spec.critic_only if hidden is None else hidden, False)
+    else:
+        hidden = hidden if has_our_network else ()
+        spec = reading.for_new_run(task.spec, hidden, standardises and has_our_network)
+    num_envs = 0 if config.dataset.offline else config.num_envs // hosts.count()
+    if num_envs > (most := config.env.max_instances or num_envs):
+        raise UsageError(f"num_envs={config.num_envs} is more than env.max_instances={most}.")
+    searches = resolved.system.needs_simulator()
+    use = (config.actors, config.eval.episodes, num_envs, searches, standardises, bool(saved))
+    return findings.check(task, spec, findings.Use(*use))
 
 
 def _notices(config: RunConfig, runtime: Runtime, source: "SavedPolicy | None") -> Iterator[str]:

@@ -16,6 +16,7 @@ from stoix_like.experiment.resume import find_resume_point
 from stoix_like.platform import compilation, hosts
 from stoix_like.platform.signals import Interrupted, Interrupts, in_background
 from stoix_like.platform.terminal import duration
+from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.storage import metrics
 
 
@@ -28,7 +29,9 @@ class Launch(Callback):
         self.experiment, self.directory, self.command, self._confirm_lock = context
         self.callbacks, self.interrupts = CallbackList([self, *callbacks]), interrupts
         self.info, began = run_info.read(self.directory), time.monotonic()
-        restoring = in_background(lambda: find_resume_point(self.experiment, self.directory))
+        restoring = in_background(
+            lambda: find_resume_point(self.experiment, self.directory, dict(self.info))
+        )
         start, self._restored = interrupts.wait(restoring)
         self.start = start
         self.info.update(status="running", step=start.step)
@@ -39,19 +42,21 @@ class Launch(Callback):
         if hosts.count() > 1:
             self._require_shared_folder()
         self.loop = Loop(context, start, self.callbacks, interrupts)
-        for warning in start.warnings:
+        for warning in (*self.experiment.warnings, *start.warnings):
             self.callbacks.on_warning(warning)
 
     def run(self) -> None:
         """Trains to the end. However that comes, the callbacks and run.json are told."""
         if self.loop.finished:
+            if self._was_cut_short():
+                self._describe()
             self._finish(f"Already finished at step {self.loop.step:,}.")
             return
         try:
             self._train()
         except Interrupted as stop:
             message = f"Stopped by {stop} at step {self.loop.step:,}."
-            self._close("interrupted", message, hurried=stop.number == signal.SIGTERM)
+            self._close("interrupted", message, hurried=stop.number != signal.SIGINT)
             raise
         except Exception:
             with contextlib.suppress(OSError, RunError):  # The disk may be what failed.
@@ -65,6 +70,20 @@ class Launch(Callback):
         """Brings run.json up to date with each checkpoint."""
         self._record("running")
 
+    def on_progress(self, step: int, rate: float, score: float | None, evaluated: bool) -> None:
+        """Notes the first save as soon as it is complete, so that its loss would be noticed."""
+        if not self.info.get("has_checkpoint") and self.loop.writer.has_saved:
+            self._record("running")
+
+    def _was_cut_short(self) -> bool:
+        """Whether the run is finished only by this launch's `total_steps` or `stop_at_return`."""
+        saved, config = saved_settings(self.directory).values or {}, self.experiment.config
+        same = (saved["total_steps"], saved["stop_at_return"]) == (
+            config.total_steps,
+            config.stop_at_return,
+        )
+        return saved["total_steps"] > self.loop.step and not same
+
     def _train(self) -> None:
         """Each program compiles in a thread of its own while the next is traced."""
         experiment, loop, runtime = self.experiment, self.loop, self.loop.runtime
@@ -72,6 +91,11 @@ class Launch(Callback):
             self._describe()
         try:
             self.callbacks.on_start(loop.step)
+            if experiment.loader and (count := experiment.loader.incomplete_steps):
+                self.callbacks.on_warning(
+                    f"{count:,} of the dataset's steps lack the next observation or their action"
+                    " mask, and are left out."
+                )
             if notice := compilation.enable_cache():
                 self.callbacks.on_notice(notice)
             began = time.monotonic()
@@ -131,6 +155,7 @@ class Launch(Callback):
             self.info["saving_seconds"] = round(self.loop.saving_seconds, 2)
         diverged = self.loop.status.to_json()["diverged"]
         self.info.update(status=status, step=self.loop.step, diverged=diverged)
+        self.info["has_checkpoint"] = self.info.get("has_checkpoint") or self.loop.writer.has_saved
         self.directory.write_info(self.info)
 
     @hosts.leader_only
@@ -138,6 +163,7 @@ class Launch(Callback):
         with self.interrupts.deferred():
             self._record(status)
             brief = hurried or (status != "finished" and self.loop.step == self.start.step)
-            lines = metrics.read_lines(self.directory.metrics)
+            alone = len(self.experiment.members) == 1  # A mean over members needs them all alike.
+            lines = metrics.sample(metrics.iter_lines(self.directory.metrics), extremes=alone)
             self.callbacks.on_end(Ending(status, message, lines, brief))
             self._record(status)  # Drawing may have raised the peak of memory.

@@ -1,7 +1,6 @@
 """The one outer loop: advance the runtime, then log, evaluate and save as each falls due."""
 
 import functools
-import math
 import statistics
 import time
 
@@ -10,12 +9,13 @@ from jax.stages import Compiled
 
 from stoix_like.config import catalogue
 from stoix_like.core.errors import TaskError
+from stoix_like.core.settings import settings_with
 from stoix_like.core.types import LearnerState
 from stoix_like.experiment.callbacks.base import CallbackList, RunContext
-from stoix_like.experiment.resume import ResumePoint
+from stoix_like.experiment.resume import ResumePoint, lines_until
 from stoix_like.platform import hosts
 from stoix_like.platform.signals import Interrupted, Interrupts, in_background
-from stoix_like.runtime.base import MAX_ITERATIONS
+from stoix_like.runtime.base import ERA, MAX_ITERATIONS
 from stoix_like.storage import metrics
 from stoix_like.storage.checkpoints import CheckpointWriter
 from stoix_like.storage.metrics import Line
@@ -36,16 +36,18 @@ class Loop:
         self._agreed = interrupts if hosts.count() == 1 else Interrupts()
         self.status, self._launched = start.status, time.monotonic() - start.wall_s
         self._warned = set(self.status.diverged)
-        self.returns = metrics.evaluation_returns(start.lines)
-        self._worst = {k: min(x) for k, x in metrics.returns_of_members(start.lines).items()}
-        self.metrics = metrics.MetricsWriter(directory.metrics, start.lines)
-        keep = experiment.config.checkpoint
-        self.writer = CheckpointWriter(directory.checkpoints, keep.keep_last, keep.keep_best)
-        self.writer.settle(self.returns)  # A crash may have cut the thinning short.
+        self._evaluated_at, self._latest = (
+            start.step if start.evaluated else -1,
+            start.latest_return,
+        )
+        kept = lines_until(directory.metrics, start.step)
+        self.metrics, keep = metrics.MetricsWriter(directory.metrics, kept), self.config.checkpoint
+        limits = (keep.keep_last, keep.keep_best)
+        self.writer = CheckpointWriter(directory.checkpoints, *limits, start.scores)
+        self.writer.settle()  # A crash may have cut the thinning short.
         self._checkpoints, self._interrupts = directory.checkpoints, interrupts
         self.saving_seconds = 0.0  # For which saves have held training up.
-        warmup = np.int32(max(experiment.runtime.hyperparams.warmup, start.learning_from))
-        self.runtime = experiment.runtime.with_hyperparams(warmup=warmup)
+        self.runtime = experiment.runtime.idle_until(start.learning_from)
 
     @property
     def wall_s(self) -> float:
@@ -60,13 +62,15 @@ class Loop:
     @property
     def reached_return(self) -> bool:
         """Whether every living member has just reached `stop_at_return`."""
-        goal = self.config.stop_at_return
-        return goal is not None and self._worst.get(self.step, -math.inf) >= goal
+        goal, returns = self.config.stop_at_return, self.writer.scores.returns
+        return (
+            goal is not None and self._evaluated_at == self.step and min(returns[self.step]) >= goal
+        )
 
     @property
     def finished(self) -> bool:
         """Whether the run has had its last evaluation."""
-        evaluated = self.step in self.returns
+        evaluated = self._evaluated_at == self.step
         return self.reached_return or (evaluated and self.step >= self.config.total_steps)
 
     def run(self, state: LearnerState, advance: Compiled, evaluate: Compiled) -> None:
@@ -86,7 +90,7 @@ class Loop:
         finally:
             self._confirm_lock()
             began = time.monotonic()
-            self.writer.settle(self.returns)
+            self.writer.settle()
             self.metrics.flush()
             self.saving_seconds += time.monotonic() - began
 
@@ -97,8 +101,8 @@ class Loop:
         intervals = (config.eval.every_steps, config.log.every_steps, config.checkpoint.every_steps)
         stops = [(self.step // every + 1) * every for every in intervals if every]
         count = min(self._count, -((self.step - min([config.total_steps, *stops])) // size))
-        warming_up = max(0, int(runtime.hyperparams.warmup) - first)
-        count = min(count, warming_up or count)
+        warming_up = max(0, runtime.learning_from - first)
+        count = min(count, warming_up or count, ERA - first % ERA)
 
         self._agreed.check()
         began = time.monotonic()
@@ -117,16 +121,15 @@ class Loop:
         self.writer.raise_if_failed()
         overdue = self._agree_with_hosts()
         evaluating = self.step >= config.total_steps or self._due(config.eval.every_steps)
-        evaluating &= self.step not in self.returns
+        evaluating &= self.step != self._evaluated_at
         if evaluating or self._due(config.log.every_steps):
             self._log(self.status.training_lines(size))
         among_best = evaluating and self._evaluate(evaluate)
         if among_best or overdue or self._due(config.checkpoint.every_steps):
             self._save()
         if steps := self.step - self._origin[0]:
-            latest = next(reversed(self.returns.values()), None)
             rate = steps / (time.monotonic() - self._origin[1])
-            self.callbacks.on_progress(self.step, rate, latest, evaluating)
+            self.callbacks.on_progress(self.step, rate, self._latest, evaluating)
 
     def _agree_with_hosts(self) -> bool:
         """Settles all that depends on a process's clock or signals. Tells if a save is overdue."""
@@ -146,15 +149,15 @@ class Loop:
         """Logs an evaluation, and tells whether it earns a place among the best checkpoints."""
         evaluator = self.experiment.evaluator
         play = functools.partial(evaluator.run, program, self.state.params, self.experiment.seeds)
+        self.runtime.release_environments()
         scores = self._agreed.wait(in_background(play))
         search = {"eval/search": evaluator.mode.search} if evaluator.player.searches else {}
         lines = {i: x | search for i, x in self.status.evaluation_lines(scores, self.step)}
         self._note_divergences()
         self._log(lines)
         returns = [line["eval/return"] for line in lines.values()]
-        among_best = self.writer.would_keep(statistics.fmean(returns), self.returns)
-        self.returns[self.step], self._worst[self.step] = statistics.fmean(returns), min(returns)
-        return among_best
+        self._evaluated_at, self._latest = self.step, statistics.fmean(returns)
+        return self.writer.note_returns(self.step, returns)
 
     def _note_divergences(self) -> None:
         """The run goes on for as long as any member does."""
@@ -184,19 +187,21 @@ class Loop:
         progress = {
             "wall_s": self.wall_s,
             **self.status.to_json(),
-            "learning_from": int(runtime.hyperparams.warmup),
+            "learning_from": runtime.learning_from,
             "has_replay": config.checkpoint.replay,
             "dataset": self.experiment.loader and self.experiment.loader.position(self.iteration),
             # With these a checkpoint can be evaluated even away from its run.
             "system": catalogue.system_name(type(runtime.system)),
             "spec": self.experiment.task.spec.to_json(),
             "config": config.as_saved(),
+            "adjustable": [f"system.{key}" for key in settings_with(config.system, "adjustable")],
+            "log": self.metrics.tally,
         }
         state = runtime.gather_state(self.state)
         state = state if config.checkpoint.replay else state._replace(buffer_state=None)
         self._confirm_lock()
         self.metrics.flush()
-        self.writer.save(self.step, state, progress, self.returns)
+        self.writer.save(self.step, state, progress)
         self.saved_step, self._saved_at = self.step, time.monotonic()
         self.callbacks.on_checkpoint(self._checkpoints / str(self.step))
         self.saving_seconds += time.monotonic() - began

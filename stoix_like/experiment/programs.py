@@ -11,12 +11,17 @@ import jax
 import jaxlib
 from jax.stages import Compiled, Lowered
 
+from stoix_like import _IMPORTED_AT_NS
 from stoix_like.config import catalogue
 from stoix_like.core.settings import settings_with
 from stoix_like.experiment.build import Experiment
 from stoix_like.platform import compilation, cpu, hosts
 from stoix_like.platform.program_cache import ProgramCache
 from stoix_like.runtime.anakin.learner import Anakin
+
+CLOCK_LAG_NS = (
+    10**8
+)  # A file's times come from a coarser clock, and a module is read before it runs.
 
 
 class Programs:
@@ -57,18 +62,26 @@ def compiler(experiment: Experiment) -> str:
     )
 
 
-def sources(experiment: Experiment) -> str:
-    """A text that changes with everything that decides what is traced: settings and files."""
+def sources(experiment: Experiment) -> str | None:
+    """A text that changes with everything that decides what is traced: settings and files.
+
+    It is None if a file has changed since this process began, as it may not be what was loaded.
+    """
+    stamps = sorted(map(_stamp, set(_files(experiment.task.spec.suite))))
+    if max(changed for *_, changed in stamps) > _IMPORTED_AT_NS - CLOCK_LAG_NS:
+        return None
     traced = [f"system.{name}" for name in experiment.runtime.system.traced_settings]
     settings = [
         x for x in settings_with(experiment.config, "compiled").items() if x[0] not in traced
     ]
     shapes = (traced, experiment.runtime.population.shape, experiment.runtime.mesh)
-    return repr((settings, shapes, sorted(map(_stamp, _files(experiment.task.spec.suite)))))
+    return repr((settings, shapes, stamps))
 
 
 def _files(suite: str) -> Iterator[str]:
-    """Every module that is loaded, and the suite's models."""
+    """Every module that is loaded, ours that are not yet, and the suite's models."""
+    for package in ("stoix_like", "stoix_like.envs"):
+        yield from map(str, Path(sys.modules[package].__file__ or "").parent.rglob("*.py"))
     for name, module in list(sys.modules.items()):
         if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
             yield file
@@ -76,12 +89,13 @@ def _files(suite: str) -> Iterator[str]:
                 yield from map(str, Path(file).parent.rglob("*.xml"))
 
 
-def _stamp(file: str) -> tuple[str, int, int]:
+def _stamp(file: str) -> tuple[str, int, int, int]:
+    """Its name, size, inode and time of change, which unlike the mtime cannot be set back."""
     try:
         facts = os.stat(file)
     except OSError:
-        return file, 0, 0
-    return file, facts.st_size, facts.st_mtime_ns
+        return file, 0, 0, 0
+    return file, facts.st_size, facts.st_ino, facts.st_ctime_ns
 
 
 def _processor() -> list[str]:

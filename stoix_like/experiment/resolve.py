@@ -5,6 +5,7 @@ a mistake is told quickly.
 """
 
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,14 @@ import jax
 from stoix_like.config import catalogue, layers, population
 from stoix_like.config.presets import Layer
 from stoix_like.config.schema import ActorsConfig, EnvConfig, RunConfig
-from stoix_like.core.errors import UsageError
+from stoix_like.core.environment import EnvSpec
+from stoix_like.core.errors import Unreadable, UsageError
 from stoix_like.core.settings import flatten_keys, replaced, settings_with
 from stoix_like.core.system import System
 from stoix_like.platform import cluster, cpu, hosts
+from stoix_like.policies.readers.settings import SavedSettings, saved_settings
+from stoix_like.storage import files
+from stoix_like.storage.progress import steps_in
 from stoix_like.storage.run_directory import RunDirectory
 
 if TYPE_CHECKING:  # Orbax is imported only once the settings have been found valid.
@@ -39,6 +44,8 @@ class ResolvedRun:
     source: "SavedPolicy | None"  # What `init_from` names, until the run has a checkpoint.
     notices: list[str]
     make_task: Callable[[EnvConfig], catalogue.Task]  # It keeps one that a preset had to see.
+    saved_spec: EnvSpec | None  # How the run's checkpoint reads the task, once it has one.
+    warnings: Sequence[str]
 
 
 def resolve(
@@ -68,7 +75,7 @@ def resolve(
 def _resolve(
     system: type[System], overrides: Layer, run_dir: str | None, devices: Any, arrange_cores: bool
 ) -> ResolvedRun:
-    saved = RunDirectory.at(run_dir).read_config() if run_dir else None
+    saved, progress, warnings = _saved(RunDirectory.at(run_dir)) if run_dir else SavedSettings(None)
     given = layers.parse_given(system, overrides, saved)
     members = len(population.members_of(given))
     separable = hosts.count() == 1 and catalogue.suite_of(given.env.name).jax
@@ -83,6 +90,10 @@ def _resolve(
         source = _open_source(config, overrides)
     if arrange_cores and separable and _is_small(config):
         cpu.use_one_thread_per_device()
+    values = {"config": config.as_saved()}  # As a checkpoint will hold them, in half of its room.
+    files.require_readable(
+        files.path_of("config.yaml"), values, 2 * len(json.dumps(values, default=str))
+    )
 
     learning, acting = _divide(devices or jax.devices(), config.actors)
     groups = math.gcd(members, len(learning)) if separable else 1
@@ -96,7 +107,18 @@ def _resolve(
             raise UsageError(f"this run's {misfit}. Resume it on {count}.")
         notices.append(f"This run's {misfit}, so it uses {count}.")
     learning = learning[: groups * count]
-    return ResolvedRun(system, config, learning, acting, groups, source, notices, make_task)
+    with files.reraise_as(f"the checkpoint in {run_dir} does not describe its task", Unreadable):
+        spec = EnvSpec.from_json(progress["spec"]) if progress else None
+    found = (source, notices, make_task, spec, warnings)
+    return ResolvedRun(system, config, learning, acting, groups, *found)
+
+
+def _saved(directory: RunDirectory) -> SavedSettings:
+    """The settings of the run that is there, unless it has lost its checkpoints."""
+    saved = saved_settings(directory)
+    if not (steps_in(directory.checkpoints) or directory.member(0).path.exists()):
+        directory.require_nothing_lost(directory.read_info() or {})
+    return saved
 
 
 def _open_source(given: RunConfig, overrides: Layer) -> "SavedPolicy | None":

@@ -64,8 +64,9 @@ def run(
 
     with directory.claimed() as confirm_lock, contextlib.closing(experiment.evaluator):
         context = RunContext(experiment, directory, command, confirm_lock)
-        of_leader = [*loggers_for(context), CurveCallback(context), *callbacks]
-        watching = [*(of_leader if hosts.is_leader() else ()), ConsoleCallback(context)]
+        console = ConsoleCallback(context)
+        of_leader = [*loggers_for(context, console.on_warning), CurveCallback(context), *callbacks]
+        watching = [*(of_leader if hosts.is_leader() else ()), console]
         if experiment.is_sequential:
             train_member = functools.partial(train, type(experiment.runtime.system))
             SequentialPopulation(context, watching).run(train_member)

@@ -14,7 +14,7 @@ from importlib import metadata
 from typing import Any
 
 import stoix_like
-from stoix_like.config.catalogue import SUITES
+from stoix_like.config.catalogue import SUITES, system_name
 from stoix_like.experiment.build import Experiment
 from stoix_like.platform import hosts
 from stoix_like.storage.run_directory import RunDirectory
@@ -24,7 +24,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "chex", "flashbax", "orbax-checkp
 
 def read(directory: RunDirectory) -> dict[str, Any]:
     """The run's run.json, or for a new run just a fresh id. Collective."""
-    return hosts.from_leader(lambda: directory.read_info() or {"id": secrets.token_hex(8)})
+    return hosts.from_leader(lambda: {"id": secrets.token_hex(8)} | (directory.read_info() or {}))
 
 
 def provenance(experiment: Experiment, command: Sequence[str]) -> dict[str, Any]:
@@ -38,6 +38,7 @@ def provenance(experiment: Experiment, command: Sequence[str]) -> dict[str, Any]
     changes = _git("status", "--porcelain", "--untracked-files=no")
     return {
         "command": shlex.join(map(_without_folders, command)),
+        "system": system_name(type(experiment.runtime.system)),
         "git": {"commit": commit, "dirty": bool(changes) if commit else None},
         "versions": versions,
         "devices": [device.device_kind for device in devices],
@@ -48,6 +49,8 @@ def provenance(experiment: Experiment, command: Sequence[str]) -> dict[str, Any]
             "time_limit": spec.time_limit,
             "backend": spec.backend,
             "precision": getattr(task, "precision", None),
+            "sticky_actions": spec.sticky_actions,
+            "critic_only": spec.critic_only,
         },
     }
 

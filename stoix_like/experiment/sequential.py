@@ -1,16 +1,17 @@
 """A population on a task outside JAX: its members train one after another, each as a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from stoix_like.config import population
 from stoix_like.config.presets import Layer
-from stoix_like.core.errors import Diverged
+from stoix_like.core.errors import CheckpointsLost, Diverged
 from stoix_like.experiment import run_info
 from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending, RunContext
 from stoix_like.experiment.status import diverged_from_json, diverged_to_json
 from stoix_like.platform import hosts
 from stoix_like.platform.signals import Interrupted
 from stoix_like.storage import metrics
+from stoix_like.storage.progress import steps_in
 
 
 class SequentialPopulation:
@@ -27,6 +28,7 @@ class SequentialPopulation:
     def run(self, train: Callable[[Layer], object]) -> None:
         """Calls `train` with the settings of each member that has not diverged."""
         experiment = self.experiment
+        self._require_nothing_lost()
         self._record("running")
         self.directory.write_config(experiment.config.as_saved())
         try:
@@ -52,18 +54,30 @@ class SequentialPopulation:
         except Diverged:
             self.diverged[index] = diverged_from_json(run_info.read(own)["diverged"])[0]
 
+    def _require_nothing_lost(self) -> None:
+        """The combined lines are rewritten from the members' own, so none of those may be gone."""
+        for index in {line.get("member", 0) for line in metrics.iter_lines(self.directory.metrics)}:
+            if (info := (own := self.directory.member(index)).read_info()) is None:
+                raise CheckpointsLost(
+                    f"member {index} has been trained, but {own.path} holds no run. Nothing was"
+                    " changed. Put it back, or choose another run_dir."
+                )
+            if not steps_in(own.checkpoints):
+                own.require_nothing_lost(info)
+
+    def _lines(self) -> Iterator[metrics.Line]:
+        for index in range(len(self.experiment.members)):
+            for line in metrics.iter_lines(self.directory.member(index).metrics):
+                yield {**line, "member": index}
+
     @hosts.leader_only
     def _record(self, status: str) -> None:
-        self.lines = [
-            {**line, "member": index}
-            for index in range(len(self.experiment.members))
-            for line in metrics.read_lines(self.directory.member(index).metrics)
-        ]
+        self.lines = metrics.sample(self._lines(), extremes=False)
         step = self.lines[-1]["step"] if self.lines else 0
         self.info.update(status=status, step=step, diverged=diverged_to_json(self.diverged))
         self.directory.write_info(self.info)
         if self.lines:
-            metrics.MetricsWriter(self.directory.metrics, self.lines)
+            metrics.MetricsWriter(self.directory.metrics, self._lines())
 
     @hosts.leader_only
     def _close(self, status: str, message: str) -> None:

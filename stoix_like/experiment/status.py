@@ -42,13 +42,17 @@ class MetricAccumulator:
         steps, ends = self.iterations * steps_per_iteration, self.sums["episodes"]
         timings = {name: round(x, 3) for name, x in self.sums.items() if name.startswith("time/")}
         learnt = [name for name in self.sums if name not in (*ROLLOUT_METRICS, *timings)]
-        learning = self.learning_iterations
+        learning, unstable = (
+            self.learning_iterations,
+            round(self.sums.get("unstable", 0) * steps_per_iteration),
+        )
         judged = {"train/success_rate": self.sums["successes"]} if self.sums["judged"] else {}
         return {
             "train/return": _short(self.sums["episode_return"] / ends) if ends else None,
             "train/length": _short(self.sums["episode_length"] / ends) if ends else None,
             "train/episodes": round(ends * steps_per_iteration),
             **{name: _short(successes / ends) for name, successes in judged.items()},
+            **({"train/unstable_episodes": unstable} if unstable else {}),
             "train/steps_per_s": round(steps / self.seconds, 1),
             **timings,
             **{name: _short(self.sums[name] / learning) for name in learnt if learning},

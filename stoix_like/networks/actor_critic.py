@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.encoding import dummy_observation, view_shape
+from stoix_like.core.encoding import actor_observation, dummy_observation, view_shape
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
-from stoix_like.core.spaces import Box, Discrete, MultiDiscrete
+from stoix_like.core.spaces import Discrete, choice_sizes, in_words
 from stoix_like.core.system import NetworkConfig
 from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.networks import heads, layers, torsos
@@ -41,17 +41,20 @@ class ActorNetwork(nn.Module):
 
     def setup(self) -> None:
         """Makes the torsos, their recurrent layers and the policy head."""
-        config, actions = self.config, self.spec.actions
+        config, spec = self.config, self.spec
         for role in self.roles:
-            setattr(self, f"{role}_torso", torsos.Torso(config, self.spec))
+            seen = spec if role == "critic" else spec.of_actor
+            setattr(self, f"{role}_torso", torsos.Torso(config, seen))
             if config.memory:
                 setattr(self, f"{role}_memory", torsos.Memory(config))
-        self.action_head: nn.Module
-        if isinstance(actions, MultiDiscrete):
-            self.action_head = heads.MultiCategoricalHead(config, actions.sizes)
-        else:
-            head = heads.GaussianHead if isinstance(actions, Box) else heads.CategoricalHead
-            self.action_head = head(config, actions.size)
+        if self._critic_sees_more:
+            self.critic_torso = torsos.Torso(config, spec)
+        self.action_head = heads.policy_head(config, spec.actions)
+
+    @property
+    def _critic_sees_more(self) -> bool:
+        """Whether the critic needs a torso beside the shared one, for what only it may see."""
+        return self.has_critic and self.config.shared and bool(self.spec.critic_only)
 
     def __call__(self, obs: Observation) -> tuple[Distribution, Any]:
         """The policy at normalised observations, and the features that a critic head takes."""
@@ -60,11 +63,15 @@ class ActorNetwork(nn.Module):
             for role, state in self.recur(obs.memory, features).items():
                 output = state[..., -self.config.memory_size :]
                 features[role] = jnp.concatenate([output, features[role]], -1)
-        return self.action_head(features[self.roles[0]], obs.action_mask), features[self.roles[-1]]
+        of_critic = features[self.roles[-1]]
+        if self._critic_sees_more:
+            of_critic = jnp.concatenate([of_critic, self.critic_torso(obs)], -1)
+        return self.action_head(features[self.roles[0]], obs.action_mask), of_critic
 
     def embed(self, obs: Observation) -> dict[str, Array]:
         """Each torso's features [..., F], by its role."""
-        return {role: getattr(self, f"{role}_torso")(obs) for role in self.roles}
+        seen = actor_observation(self.spec, obs)
+        return {x: getattr(self, f"{x}_torso")(obs if x == "critic" else seen) for x in self.roles}
 
     def recur(self, memory: Tree, features: dict[str, Array]) -> dict[str, Array]:
         """Each recurrent layer's next state, by its role."""
@@ -168,8 +175,8 @@ class ActorQNetwork(ActorNetwork):
     def __post_init__(self) -> None:
         if not isinstance(self.spec.actions, Discrete) and not self.config.critic_head:
             raise UsageError(
-                f"network.critic_head needs a hidden layer for {self.spec.actions} actions, such as"
-                " [64,64]: a linear head would rank actions alike in every state."
+                f"network.critic_head needs a hidden layer for {in_words(self.spec.actions)}"
+                " actions, such as [64,64]: a linear head would rank actions alike in every state."
             )
         super().__post_init__()
 
@@ -191,9 +198,11 @@ class ActorQNetwork(ActorNetwork):
         (policy, features), actions = super().__call__(obs), self.spec.actions
 
         def q(name: str, action: Array) -> Array:
-            if isinstance(actions, MultiDiscrete):
-                return getattr(self, name)(features, layers.one_hots(action, actions.sizes))
-            return getattr(self, name)(features, policy.squash(action))
+            played, sizes = policy.squash(action), choice_sizes(actions)
+            if sizes and not isinstance(actions, Discrete):
+                amounts = played[..., len(sizes) :].astype(jnp.float32)
+                played = jnp.concatenate([layers.one_hots(played, sizes), amounts], -1)
+            return getattr(self, name)(features, played)
 
         return policy, QFunction([functools.partial(q, name) for name in self._head_names()])
 

@@ -318,3 +318,89 @@ class SquashedGaussian(NamedTuple):
         if exact_variance:
             noise *= jax.lax.rsqrt((noise**2).mean(0) + 1e-12)
         return self.mean + self.scale * noise
+
+
+class Hybrid(NamedTuple):
+    """Discrete choices beside continuous numbers, all independent and each with its own KL.
+
+    An action is [..., K + D] floats: the K indices, and then u.
+    """
+
+    choices: MultiCategorical
+    amounts: SquashedGaussian
+
+    def sample(self, key: Key) -> Array:
+        """The indices and u, drawn from the policy."""
+        one, other = jax.random.split(key)
+        return _joined(self.choices.sample(one), self.amounts.sample(other))
+
+    def mode(self) -> Array:
+        """The most likely indices, and the mean of u."""
+        return _joined(self.choices.mode(), self.amounts.mode())
+
+    def squash(self, action: Array) -> Array:
+        """The indices, and tanh(u)."""
+        indices, u = self._split(action)
+        return _joined(indices, self.amounts.squash(u))
+
+    def log_prob(self, action: Array) -> Array:
+        """The sum of both parts' log-probabilities, as [...]."""
+        indices, u = self._split(action)
+        return self.choices.log_prob(indices) + self.amounts.log_prob(u)
+
+    def entropy(self) -> Array:
+        """The sum of both parts' entropies, as [...]."""
+        return self.choices.entropy() + self.amounts.entropy()
+
+    def smoothed(self, fraction: Array | float) -> "Hybrid":
+        """Each choice mixed with `fraction` of its uniform distribution."""
+        return self._replace(choices=self.choices.smoothed(fraction))
+
+    def candidates(self, key: Key, count: int) -> tuple[Array, Array]:
+        """`count` samples, and their equal log masses."""
+        one, other = jax.random.split(key)
+        u, log_prior = self.amounts.candidates(other, count)
+        return _joined(self.choices.stratified_sample(one, count), u), log_prior
+
+    def smoothed_candidates(
+        self, key: Key, count: int, fraction: Array | float
+    ) -> tuple[Array, Array]:
+        """`count` samples with smoothed choices, and the Gaussian's importance weights."""
+        one, other = jax.random.split(key)
+        u, log_prior = self.amounts.smoothed_candidates(other, count, fraction)
+        return _joined(self.choices.smoothed(fraction).stratified_sample(one, count), u), log_prior
+
+    def with_noise(
+        self, key: Key, fraction: Array | float, concentration: Array | float
+    ) -> "Hybrid":
+        """Each choice mixed with `fraction` of a Dirichlet draw of its own."""
+        return self._replace(choices=self.choices.with_noise(key, fraction, concentration))
+
+    def stratified_sample(self, key: Key, count: int) -> Array:
+        """Independent choices beside mirrored samples of u, [count, ..., K + D]."""
+        one, other = jax.random.split(key)
+        indices = self.choices.stratified_sample(one, count)
+        return _joined(indices, self.amounts.stratified_sample(other, count))
+
+    def weighted_mode(self, actions: Array, weights: Array) -> Array:
+        """The heaviest of `actions` [N, K + D] among those with the heaviest choices."""
+        indices, _ = self._split(actions)
+        chosen = (indices == self.choices.weighted_mode(indices, weights)).all(-1)
+        return actions[jnp.where(chosen, weights, -1).argmax()]
+
+    def decoupled_log_prob(self, action: Array, old: Self) -> Array:
+        """The choices' log-probability, plus the Gaussian's decoupled one."""
+        indices, u = self._split(action)
+        return self.choices.log_prob(indices) + self.amounts.decoupled_log_prob(u, old.amounts)
+
+    def kl_from(self, old: Self) -> dict[str, Array]:
+        """The KLs of the choices [..., K], and of the Gaussian's means and scales [..., D]."""
+        return self.choices.kl_from(old.choices) | self.amounts.kl_from(old.amounts)
+
+    def _split(self, action: Array) -> tuple[Array, Array]:
+        count = self.choices.each.legal.shape[-2]
+        return action[..., :count], action[..., count:]
+
+
+def _joined(indices: Array, u: Array) -> Array:
+    return jnp.concatenate([indices.astype(u.dtype), u], -1)

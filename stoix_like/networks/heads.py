@@ -7,9 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from stoix_like.core import spaces
 from stoix_like.core.system import NetworkConfig
 from stoix_like.networks.cpu_kernels import unfused
-from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
+from stoix_like.networks.distributions import (
+    Categorical,
+    Hybrid,
+    MultiCategorical,
+    SquashedGaussian,
+)
 from stoix_like.networks.layers import (
     MLP,
     UnitLayer,
@@ -36,17 +42,20 @@ class CategoricalHead(nn.Module):
 
 
 class MultiCategoricalHead(nn.Module):
-    """Independent categorical policies, one for each of `sizes`."""
+    """Independent categorical policies, one for each of `sizes`. The mask has them in a row."""
 
     config: NetworkConfig
     sizes: tuple[int, ...]
 
     @nn.compact
-    def __call__(self, features: Array, mask: None) -> MultiCategorical:
+    def __call__(self, features: Array, mask: Array | None) -> MultiCategorical:
         hidden = MLP(self.config, self.config.action_head, name="hidden")(features)
         exists = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
         logits = output_layer(exists.size)(hidden).reshape(*hidden.shape[:-1], *exists.shape)
         legal = jnp.broadcast_to(exists, logits.shape)
+        if mask is not None:
+            allowed = _by_choice(mask, self.sizes)
+            legal &= allowed | ~allowed.any(-1, keepdims=True)
         return MultiCategorical(Categorical.from_logits(logits, legal))
 
 
@@ -62,6 +71,37 @@ class GaussianHead(nn.Module):
         mean, raw_scale = jnp.split(output_layer(2 * self.size)(hidden), 2, axis=-1)
         scale = self.config.initial_scale / math.log(2) * nn.softplus(raw_scale)
         return SquashedGaussian(mean, scale + self.config.min_scale)
+
+
+class HybridHead(nn.Module):
+    """A head for the discrete choices `sizes`, beside one for `size` continuous actions."""
+
+    config: NetworkConfig
+    sizes: tuple[int, ...]
+    size: int
+
+    @nn.compact
+    def __call__(self, features: Array, mask: Array | None) -> Hybrid:
+        choices = MultiCategoricalHead(self.config, self.sizes, name="choices")(features, mask)
+        return Hybrid(choices, GaussianHead(self.config, self.size, name="amounts")(features, None))
+
+
+def policy_head(config: NetworkConfig, actions: spaces.Actions) -> nn.Module:
+    """The head for these actions."""
+    sizes, size = spaces.choice_sizes(actions), spaces.continuous_size(actions)
+    if isinstance(actions, spaces.Discrete):
+        return CategoricalHead(config, actions.size)
+    if sizes and size:
+        return HybridHead(config, sizes, size)
+    return MultiCategoricalHead(config, sizes) if sizes else GaussianHead(config, size)
+
+
+def _by_choice(mask: Array, sizes: tuple[int, ...]) -> Array:
+    """From [..., sum(sizes)] to [..., len(sizes), max(sizes)], padded with false."""
+    padding = jnp.zeros((*mask.shape[:-1], max(sizes)), bool)
+    parts = jnp.split(mask, np.cumsum(sizes)[:-1], -1)
+    padded = [x for part in parts for x in (part, padding[..., part.shape[-1] :]) if x.shape[-1]]
+    return jnp.concatenate(padded, -1).reshape(*mask.shape[:-1], len(sizes), max(sizes))
 
 
 class ValueHead(nn.Module):

@@ -48,6 +48,15 @@ class RunningStatistics(NamedTuple):
         of_earlier = (1 - rate) * self.variance / total * self.tail
         return new._replace(tail=of_earlier + rate * of_batch)
 
+    def without_infinities(self, batch: Array) -> Array:
+        """A batch [..., *shape] with each infinity replaced by the mean of the other values.
+
+        Such a reading, as of a ray that hits nothing, is then standardised to the clip.
+        """
+        infinite, axes = jnp.isinf(batch), tuple(range(batch.ndim - self.mean.ndim))
+        others = jnp.where(infinite, 0, batch).sum(axes) / jnp.maximum((~infinite).sum(axes), 1)
+        return jnp.where(infinite, jnp.where(infinite.all(axes), self.mean, others), batch)
+
     def with_tail(self) -> "RunningStatistics":
         """The same statistics, which from now on also keep track of heavy tails."""
         return self._replace(tail=0 * self.variance)

@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core import user_code
-from stoix_like.core.encoding import parts_of
+from stoix_like.core import spaces, user_code
+from stoix_like.core.encoding import parts_of, split_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError, first_line
 from stoix_like.core.spaces import Discrete, Image, MultiDiscrete, Numbers
@@ -34,7 +34,8 @@ class Torso(nn.Module):
         images = [_unit_range(*pair) for pair in zip(obs.images or (), kinds, strict=True)]
         if config.module and isinstance(self.spec.observations, Numbers | Image):
             return self._own_module(images[0] if images else obs.agent_view, batch)
-        row = [_in_a_row(obs.agent_view, batch)] if parts_of(self.spec, Numbers) else []
+        numbers, grids = _numbers_and_grids(self.spec, obs)
+        row, images = [_in_a_row(x, batch) for x in numbers], images + grids
         if obs.categories is not None:
             discrete = parts_of(self.spec, Discrete | MultiDiscrete)
             row.append(layers.one_hots(obs.categories, sum((x.sizes for x in discrete), ())))
@@ -97,6 +98,16 @@ def own_module(config: NetworkConfig) -> nn.Module:
         return found(**config.kwargs, parent=None)
     except TypeError as error:
         raise UsageError(f"network.module={name} cannot be made: {first_line(error)}") from error
+
+
+def _numbers_and_grids(spec: EnvSpec, obs: Observation) -> tuple[list[Array], list[Array]]:
+    """The numeric parts that go to the MLP, and those that go to a CNN."""
+    kinds = {path: x for path, x in spaces.parts(spec.observations) if isinstance(x, Numbers)}
+    if not any(part.convolved for part in kinds.values()):
+        return [obs.agent_view] if kinds else [], []
+    values = split_observation(spec, obs)
+    grids = [values[path] for path, part in kinds.items() if part.convolved]
+    return [values[path] for path, part in kinds.items() if not part.convolved], grids
 
 
 def _unit_range(image: Array, space: Image) -> Array:

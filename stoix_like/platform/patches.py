@@ -10,6 +10,7 @@ import gc
 import importlib
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -130,12 +131,14 @@ def quiet_orbax() -> Iterator[None]:
 def for_hydra(arguments: Sequence[str]) -> Iterator[None]:
     """Makes `hydra.main` read these arguments, raise its errors, and accept a byte order mark.
 
-    Unpatched, Hydra overlooks `# @package` in a file that starts with such a mark.
+    Unpatched, Hydra overlooks `# @package` in a file that starts with such a mark or with `---`.
     """
     from hydra.plugins.config_source import ConfigSource
 
     read = ConfigSource._get_header_dict  # noqa: SLF001
-    header = staticmethod(lambda text: read(text.lstrip("\ufeff")))
+    header = staticmethod(
+        lambda text: read(re.sub(r"(?m)^(---|%YAML .*)", "", text.lstrip("\ufeff")))
+    )
     with contextlib.ExitStack() as undo:
         undo.enter_context(attribute_replaced(sys, "argv", [sys.argv[0], *arguments]))
         undo.enter_context(attribute_replaced(ConfigSource, "_get_header_dict", header))

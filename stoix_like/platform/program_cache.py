@@ -23,6 +23,7 @@ from stoix_like.platform.signals import in_background
 
 MAX_BYTES = 500e6  # Past this the programs that have gone unused the longest are deleted.
 _DIGEST_BYTES = 32
+_OURS = "[0-9a-f]" * 2 * _DIGEST_BYTES + "*"
 
 
 @dataclass(frozen=True)
@@ -32,18 +33,19 @@ class ProgramCache:
     folder: Path
     devices: Sequence[Any]
     compiler: str  # Must change with all that decides how a text is compiled.
-    sources: str  # Must change with all that decides the texts.
+    sources: str | None  # Must change with all that decides the texts. None if that is not known.
 
     def start(
         self, name: str, lower: Callable[[], Lowered], runs_once: bool = False
     ) -> "Future[Compiled]":
         """Loads the program in the background. If it is missing or damaged, makes and keeps it."""
-        link = _name(self.compiler, self.sources, name)
-        if (linked := self._read(link)) and (loading := self._load(*pickle.loads(linked))):
+        link = None if self.sources is None else _name(self.compiler, self.sources, name)
+        if link and (linked := self._read(link)) and (loading := self._load(*pickle.loads(linked))):
             return loading
         program = lower()
         parts = (_name(self.compiler, _identity(program)), program.in_tree, program.out_tree)
-        self._write(link, lambda: pickle.dumps(parts))
+        if link:
+            self._write(link, lambda: pickle.dumps(parts))
 
         def keep(compiled: Compiled) -> None:
             self._write(parts[0], lambda: serialize(compiled)[0])
@@ -74,10 +76,10 @@ class ProgramCache:
         with contextlib.suppress(Exception):
             saved = contents()
             self.folder.mkdir(exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as partial:
+            with tempfile.NamedTemporaryFile(dir=self.folder, prefix=name, delete=False) as partial:
                 partial.write(hashlib.sha256(saved).digest() + saved)
             os.replace(partial.name, self.folder / name)
-            room, files = MAX_BYTES, {path: path.stat() for path in self.folder.iterdir()}
+            room, files = MAX_BYTES, {path: path.stat() for path in self.folder.glob(_OURS)}
             for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
                 if (room := room - files[path].st_size) < 0:
                     path.unlink(missing_ok=True)

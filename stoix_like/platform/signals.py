@@ -1,4 +1,4 @@
-"""Handles SIGTERM and Ctrl-C: at once where nothing can be lost, and otherwise at a safe point."""
+"""Handles SIGTERM, SIGHUP and Ctrl-C: at once where nothing can be lost, else at a safe point."""
 
 import contextlib
 import math
@@ -27,7 +27,7 @@ class Interrupted(BaseException):
 
 
 class Interrupts:
-    """Receives SIGTERM and SIGINT, and raises them as `Interrupted`."""
+    """Receives SIGTERM, SIGHUP and SIGINT, and raises them as `Interrupted`."""
 
     def __init__(self) -> None:
         self.received = 0  # The number of the latest signal.
@@ -40,7 +40,9 @@ class Interrupts:
         It does nothing outside the main thread, which alone can receive signals.
         """
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+        numbers = [signal.SIGTERM, signal.SIGINT] if is_main else []
+        if is_main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under `nohup`.
+            numbers.append(signal.SIGHUP)
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         report = sys.unraisablehook
 

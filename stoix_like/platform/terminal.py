@@ -1,8 +1,11 @@
 """Writes to the terminal: tables, and a live progress bar that is plain lines in a file."""
 
+import contextlib
+import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import rich.console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -26,12 +29,50 @@ def score(value: float | None) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+class Outlet:
+    """A standard stream that may go away, as with `| head` or a dropped ssh, and never raises."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.encoding = stream, getattr(stream, "encoding", "utf-8")
+
+    def write(self, text: str) -> None:
+        """Writes and flushes the text, if anyone is still there."""
+        with self._tolerating():
+            self._stream.write(text)
+            self._stream.flush()
+
+    def flush(self) -> None:
+        """Does nothing, as `write` has."""
+
+    def isatty(self) -> bool:
+        """Whether it is a terminal."""
+        with self._tolerating():
+            return self._stream.isatty()
+        return False
+
+    @contextlib.contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:  # From now on the task's own prints go nowhere too, and do not fail.
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        except (ValueError, AttributeError):  # It is closed, or is None.
+            pass
+
+
+def tell(text: str) -> None:
+    """Prints a line on standard error."""
+    Outlet(sys.stderr).write(f"{text}\n")
+
+
 class Console:
     """Prints text as it is, with no markup. Unless it is `shown`, it prints nothing."""
 
     def __init__(self, shown: bool = True) -> None:
         plain = {"markup": False, "highlight": False, "emoji": False, "force_jupyter": False}
-        self._rich = rich.console.Console(quiet=not shown, **plain)  # type: ignore[arg-type]
+        self._out: Any = Outlet(sys.stdout)
+        self._rich = rich.console.Console(file=self._out, quiet=not shown, **plain)  # type: ignore[arg-type]
         self._bar: Progress | None = None
         self._last_line = time.monotonic()
 
@@ -49,7 +90,7 @@ class Console:
 
     def start_bar(self, text: str) -> None:
         """Shows a live bar with this text on a terminal, and anywhere else just prints the text."""
-        if self._rich.quiet or not sys.stdout.isatty():
+        if self._rich.quiet or not self._out.isatty():
             self.say(text)
             return
         column = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))

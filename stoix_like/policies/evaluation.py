@@ -1,6 +1,7 @@
 """Evaluates a saved policy, and can film its first episode."""
 
 import contextlib
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from stoix_like.policies.readers import opening
 from stoix_like.policies.request import EvaluateRequest, PlayRequest
 from stoix_like.policies.saved import SavedPolicy
 from stoix_like.runtime import factory
+from stoix_like.runtime.check import findings, reading
 from stoix_like.runtime.evaluator import Evaluator
 
 
@@ -33,6 +35,7 @@ class PreparedPolicy(NamedTuple):
     evaluator: Evaluator
     params: Tree
     seed: int
+    varies: bool  # False if the task's seed was seen to make no difference.
 
 
 def prepare(path: str, request: PlayRequest, devices: int | None = None) -> PreparedPolicy:
@@ -40,31 +43,31 @@ def prepare(path: str, request: PlayRequest, devices: int | None = None) -> Prep
     make_task = opening.task_maker(request, path)
     saved = opening.open_policy(path, request, make_task)
     player, (env, task) = saved.player, make_task(saved.env)
-    if task.spec.signature != player.spec.signature:
-        raise UsageError(
-            f"env={task.spec.id} has {task.spec.signature},"
-            f" but the policy is for {player.spec.signature}."
-        )
+    spec = reading.as_saved(task.spec, player.spec, "the policy")
     if request.search or request.system:
         if not (isinstance(player, System) and player.searches):
             raise UsageError(f"search=true needs an SPO checkpoint, and {path} is not one.")
         player.require_task(task, "search=true needs a JAX task.")
 
+    episodes = request.episodes or saved.evaluation.episodes
+    use = findings.Use(ActorsConfig(), episodes, searches=request.search, saved=True)
+    task, warnings, varies = findings.check(task, spec, use)
+    saved = dataclasses.replace(saved, notes=(*saved.notes, *warnings))
+
     compilation.enable_cache()
     mesh = placement.make_mesh(jax.devices()[:devices])
     mode = Mode(False, request.greedy, request.search)
-    episodes = request.episodes or saved.evaluation.episodes
     cap = request.max_steps or saved.evaluation.max_steps
     seed = saved.seed if request.seed is None else request.seed
     params = jax.device_put(saved.params, placement.replicated(mesh))
     evaluator = factory.make_evaluator(player, task, mesh, episodes, mode, cap, ActorsConfig())
-    return PreparedPolicy(saved, env, task.spec, evaluator, params, seed)
+    return PreparedPolicy(saved, env, task.spec, evaluator, params, seed, varies)
 
 
 def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
     """Plays the requested episodes, and returns what `stoix-like evaluate` reports."""
-    video_path = video.destination(request.video) if request.video else None
-    saved, _, spec, evaluator, params, seed = prepare(path, request)
+    video_path = video.destination(request.video, request.overwrite) if request.video else None
+    saved, _, spec, evaluator, params, seed, varies = prepare(path, request)
     player = saved.player
     with Interrupts().handled() as interrupts, contextlib.closing(evaluator):
         program = interrupts.wait(compilation.start(evaluator.lower(params)))
@@ -74,6 +77,12 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
     returns, rate = scores.returns, scores.success_rate
     if not np.isfinite(returns).all():
         raise RunError(f"the return of episode {np.isfinite(returns).argmin()} is not finite.")
+    notes = list(saved.notes)
+    if not varies and len(returns) > 1 and len(set(returns.tolist())) == 1:
+        notes.append(
+            f"The seed seems to make no difference to {spec.id}, so its {len(returns):,} equal"
+            " returns may be one episode repeated, and then the interval means nothing."
+        )
     search_settings = settings_with(player.config, "acting") if isinstance(player, System) else {}
     return {
         "system": saved.system,
@@ -92,7 +101,7 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
         "lengths": scores.lengths.tolist(),
         "unfinished": scores.unfinished.tolist(),
         "video": video_path and str(video_path),
-        "notes": list(saved.notes),
+        "notes": notes,
     }
 
 

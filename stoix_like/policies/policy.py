@@ -1,5 +1,7 @@
 """A trained policy as a function from a task's own observations to its own actions."""
 
+import contextlib
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stoix_like.core import spaces
-from stoix_like.core.encoding import action_dtype, decode_action, encode_observation, pick
+from stoix_like.core import masks, spaces
+from stoix_like.core.actions import decode_action
+from stoix_like.core.encoding import encode_observation
 from stoix_like.core.errors import UsageError
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Key, Observation, Tree
@@ -44,27 +47,28 @@ class Policy:
 
         Args:
             observation: As the task gives it. In a batch, every part has the same leading axes.
+                Text, and the parts that only the critic sees, may be absent.
             key: A JAX key or an integer seed to sample with. Without one, the most likely action is
                 chosen.
-            action_mask: [A] or [*batch, A], true for each legal action. Only for discrete actions.
+            action_mask: [A] or [*batch, A], true for each legal action. For several choices it has
+                their options in a row, or an array for each. One in the observation applies too.
 
         Returns:
             The action in the task's own shape and units, after the batch's axes.
         """
-        spec, batch = self._player.spec, self._batch_shape(observation)
+        spec, (observation, batch) = self._player.spec, self._completed(observation)
         inputs = jax.tree.leaves((observation, key, action_mask))
         xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in inputs) else np
         if action_mask is not None:
-            self._check_mask(np.shape(action_mask), batch)
+            action_mask = self._as_rows(action_mask, batch, xp)
+            spec = dataclasses.replace(spec, masked=bool(spec.masked))  # None would ignore it.
         obs = encode_observation(spec, observation, action_mask, np.zeros(batch, np.int32), xp)
         if self.recurrent:
             obs = obs._replace(memory=self._memory_for(batch, traced=xp is jnp))
         seed = jax.random.PRNGKey(key) if isinstance(key, int | np.integer) else key
         action, self._memory = self._act(key is None, self._params, obs, seed)
         action = decode_action(spec.actions, xp.asarray(action), xp)
-        if xp is jnp:
-            return action
-        return np.asarray(action, action_dtype(spec.actions))[()]
+        return action if xp is jnp else spaces.map_parts(lambda _, x: x[()], action)
 
     def reset(self, ended: Any = None) -> None:
         """Clears the memory for new episodes. It does nothing in a policy without memory.
@@ -92,28 +96,39 @@ class Policy:
         keys = jax.random.split(jax.random.PRNGKey(0) if key is None else key, batch)
         return functools.reduce(lambda inner, _: jax.vmap(inner), batch, act)(obs, keys)
 
-    def _batch_shape(self, observation: Any) -> tuple[int, ...]:
-        """The leading axes that all parts of the observation share. A wrong shape is refused."""
-        batches = set()
-        for path, part in spaces.parts(self._player.spec.observations):
+    def _completed(self, observation: Any) -> tuple[Tree, tuple[int, ...]]:
+        """The observation with zeros for what only the critic would see, and its leading axes."""
+        spec, values, batches = self._player.spec, {}, set()
+        for path, part in spaces.parts(spec.observations):
             name = spaces.part_name(path)
             try:
-                shape = np.shape(pick(observation, path))
+                values[path] = spaces.pick(observation, path)
             except (LookupError, TypeError):
+                if spec.is_critic_only(path):
+                    continue
                 raise UsageError(f"{name} is missing. {self!r}") from None
+            shape = np.shape(values[path])
             batches.add(batch := shape[: max(len(shape) - len(part.shape), 0)])
             if shape != (*batch, *part.shape):
                 raise UsageError(f"{name} has shape {shape}, but the policy takes {part.shape}.")
         if len(batches) > 1:
             raise UsageError(f"the observation's parts have different batches: {sorted(batches)}.")
-        return batch
 
-    def _check_mask(self, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
+        def given(path: tuple, part: Any) -> Any:
+            return values[path] if path in values else np.zeros((*batch, *part.shape))
+
+        return spaces.map_parts(given, spec.observations), batch
+
+    def _as_rows(self, mask: Tree, batch: tuple[int, ...], xp: Any) -> Any:
+        """A mask for each of the batch, or one for all of it, as [*batch, options]."""
         actions = self._player.spec.actions
-        if not isinstance(actions, spaces.Discrete):
-            raise UsageError(f"an action_mask cannot apply to {actions} actions.")
-        if shape not in ((actions.size,), (*batch, actions.size)):
-            raise UsageError(f"action_mask has shape {shape}, not {(*batch, actions.size)}.")
+        if not (width := sum(spaces.choice_sizes(actions))):
+            raise UsageError(f"an action_mask cannot apply to {spaces.in_words(actions)} actions.")
+        for axes in (batch, ()):
+            with contextlib.suppress(ValueError):
+                return xp.broadcast_to(masks.as_row(actions, mask, axes, xp), (*batch, width))
+        shape = jax.tree.map(np.shape, mask, is_leaf=lambda x: isinstance(x, list))
+        raise UsageError(f"action_mask has shape {shape}, not {(*batch, width)}.")
 
     def _memory_for(self, batch: tuple[int, ...], traced: bool) -> Tree:
         """The recurrent state of this batch, which is zeros on the first call after a reset."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,13 @@ import jax
 import numpy as np
 
 from stoix_like.config import catalogue
-from stoix_like.core.encoding import action_dtype, decode_observation
+from stoix_like.core.actions import in_own_dtype
+from stoix_like.core.encoding import decode_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.recordings import Episode
 from stoix_like.core.settings import setting
-from stoix_like.core.types import Observation
+from stoix_like.core.types import Observation, Tree
 from stoix_like.policies import evaluation
 from stoix_like.policies.request import PlayRequest
 from stoix_like.runtime.evaluator import Transitions
@@ -42,7 +44,7 @@ def record(path: str, request: RecordRequest) -> dict[str, Any]:
         raise UsageError("record needs dataset=ID, such as dataset=pendulum/expert-v0.")
     minari = catalogue.minari_adapter("record")
     folder = minari.destination(name, request.overwrite)
-    saved, env, spec, evaluator, params, seed = evaluation.prepare(path, request, devices=1)
+    saved, env, spec, evaluator, params, seed, _ = evaluation.prepare(path, request, devices=1)
     actions = "greedy" if request.greedy else "sampled"
     policy = f"{saved.system} at step {saved.step} on {spec.id}"
     about = f"{policy}, with {actions} actions and seed {seed}."
@@ -50,7 +52,8 @@ def record(path: str, request: RecordRequest) -> dict[str, Any]:
 
     def counted(episodes: Iterator[Episode]) -> Iterator[Episode]:
         for number, episode in enumerate(episodes):
-            if not all(np.isfinite(x).all() for x in jax.tree.leaves(episode)):
+            holes = any(np.isnan(x).any() for x in jax.tree.leaves(episode))
+            if holes or np.isinf(episode.rewards).any():
                 raise RunError(f"episode {number} is not finite, so nothing was written.")
             returns.append(float(episode.rewards.sum(dtype=np.float64)))
             lengths.append(len(episode.rewards))
@@ -71,26 +74,25 @@ def _episodes(transitions: Iterator[Transitions], spec: EnvSpec, cap: int) -> It
     for numbers, obs, step in transitions:
         leaves, structure = jax.tree.flatten(obs._replace(memory=None))
         for row, number in enumerate(numbers.tolist()):
-            observed[number].append([leaf[row] for leaf in leaves])
+            observed[number].append(jax.tree.unflatten(structure, [leaf[row] for leaf in leaves]))
             if step:
-                played[number].append([field[row] for field in step])
+                played[number].append(jax.tree.map(operator.itemgetter(row), step))
                 _, _, terminated, truncated = step
                 if terminated[row] or truncated[row] or len(played[number]) >= cap:
                     ended.add(number)
         while next_number in ended:
-            whole = jax.tree.unflatten(structure, _columns(observed.pop(next_number)))
-            yield _episode(spec, whole, *_columns(played.pop(next_number)))
+            whole, steps = (_stacked(x.pop(next_number)) for x in (observed, played))
+            yield _episode(spec, whole, *steps)
             next_number += 1
 
 
-def _columns(rows: list[list]) -> list[np.ndarray]:
-    return [np.array(column) for column in zip(*rows, strict=True)]
+def _stacked(rows: list[Tree]) -> Tree:
+    return jax.tree.map(lambda *column: np.array(column), *rows)
 
 
-def _episode(spec: EnvSpec, obs: Observation, *steps: np.ndarray) -> Episode:
+def _episode(spec: EnvSpec, obs: Observation, *steps: Tree) -> Episode:
     actions, rewards, terminations, truncations = steps
     truncations[-1] = not terminations[-1]  # The cap on steps truncates an episode too.
-    dtype = action_dtype(spec.actions)
     masks: Any = None if obs.action_mask is None or obs.action_mask.all() else obs.action_mask
-    observations = decode_observation(spec, obs)
-    return Episode(observations, actions.astype(dtype), rewards, terminations, truncations, masks)
+    observations, actions = decode_observation(spec, obs), in_own_dtype(spec.actions, actions)
+    return Episode(observations, actions, rewards, terminations, truncations, masks)

@@ -18,6 +18,9 @@ class OtherEnv:
     name: str = setting("", "Another task with the same spaces. Default: the policy's own.")
     kwargs: dict[str, Any] = free_keys("Arguments of the task's constructor: `env.kwargs.X=`.")
     precision: Precision | None = setting(None, "The simulator's precision. Default: as trained.")
+    max_instances: int | None = setting(
+        None, "The most instances that may be open at once. Default: as trained.", least=1
+    )
 
 
 @dataclass(frozen=True)
@@ -114,3 +117,4 @@ class EvaluateRequest(PlayRequest):
     video: str | None = setting(
         None, "A .gif, .mp4 or .html file to film the first episode into.", text=True
     )
+    overwrite: bool = setting(False, "Replace a file at `video` that no evaluation wrote.")

@@ -12,6 +12,7 @@ from jax import Array
 
 from stoix_like.config.catalogue import Task
 from stoix_like.config.schema import EnvConfig, EvalConfig
+from stoix_like.core.encoding import actor_features
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.simulator import WorldModel
@@ -113,6 +114,14 @@ class SavedPolicy:
             need = f"{purpose} needs a stoix_like.ActorCritic"
             raise UsageError(f"{need}, and {self.system} is not one.")
         return self.network
+
+
+def of_actor(normaliser: Normaliser | None, spec: EnvSpec) -> Normaliser | None:
+    """The normaliser for `spec.of_actor`, which lacks the features that only the critic sees."""
+    if normaliser is None or not spec.critic_only:
+        return normaliser
+    seen = actor_features(spec)
+    return normaliser._replace(mean=normaliser.mean[seen], std=normaliser.std[seen])
 
 
 def statistics_of(normaliser: Normaliser, batches: float) -> RunningStatistics:

@@ -17,6 +17,7 @@ from stoix_like.runtime.evaluator import Frame
 from stoix_like.storage import files
 
 MAX_FRAMES, MAX_RATE = 2000, 50  # Browsers slow down a GIF with more frames a second.
+SIGNATURE = "Written by stoix-like evaluate"  # In every video, so that the next may replace it.
 SIDE, CAPTION = 400, 28  # In pixels.
 _DEFAULT_RATE = 10  # Steps a second, for a task without a camera.
 _COLOURS = np.array(
@@ -24,7 +25,7 @@ _COLOURS = np.array(
 ).astype(np.uint8)
 
 
-def destination(text: str) -> Path:
+def destination(text: str, overwrite: bool = False) -> Path:
     """The path that `video=` names, checked for its format and folder before anything is played."""
     path = files.path_of(text)
     if path.suffix.lower() not in (".gif", ".mp4", ".html"):
@@ -33,6 +34,11 @@ def destination(text: str) -> Path:
         require_extra("video", "av", f"video={text}")
     with files.reraise_as(f"video={text} cannot be written", UsageError):
         files.make_folder(path.parent)
+        if path.exists() and not (overwrite or SIGNATURE.encode() in path.read_bytes()):
+            raise UsageError(
+                f"video={text} exists, and is not marked as an evaluation's. Choose another name,"
+                " or add overwrite=true."
+            )
     return path
 
 
@@ -43,7 +49,7 @@ def write(path: Path, camera: Camera | None, scenes: Iterator[Frame]) -> None:
         if not (camera and camera.page):
             raise UsageError(f"video={path}: only Brax has a viewer. Use .gif or .mp4.")
         states = [scene.state for scene in itertools.islice(scenes, MAX_FRAMES)]
-        files.write_atomic(path, camera.page(states))
+        files.write_atomic(path, f"{camera.page(states)}\n<!-- {SIGNATURE} -->\n")
         return
     stride = math.ceil(rate / MAX_RATE)
     shown = itertools.islice(enumerate(scenes), 0, MAX_FRAMES * stride, stride)
@@ -59,7 +65,8 @@ def _gif(frames: Iterable[Image.Image], rate: float) -> bytes:
     durations = [10 * round(100 / rate)] * len(rest) + [1000]  # The end stays for a second.
     timing = durations if rest else durations[0]
     file = io.BytesIO()
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=timing, loop=0)
+    options = {"duration": timing, "loop": 0, "comment": SIGNATURE}
+    first.save(file, "GIF", save_all=True, append_images=rest, **options)
     return file.getvalue()
 
 
@@ -67,6 +74,7 @@ def _mp4(frames: Iterable[Image.Image], rate: float) -> bytes:
     import av
 
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+        container.metadata["comment"] = SIGNATURE
         stream = container.add_stream("h264", Fraction(rate).limit_denominator(1000))
         for number, frame in enumerate(frames):
             if not number:

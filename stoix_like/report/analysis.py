@@ -50,7 +50,7 @@ def checked_bounds(given: Mapping[str, Any], envs: Sequence[str]) -> dict[str, l
     """Validates the user's `TASK: [LOW, HIGH]` pairs, and keys them by the task ids in `envs`."""
     bounds: dict[str, list[float]] = {}
     for name, pair in given.items():
-        if not (matches := [env for env in envs if same_task(str(name), env)]):
+        if not (matches := [env for env in envs if name == env or same_task(str(name), env)]):
             raise unknown("task in the bounds:", str(name), envs)
         numbers = isinstance(pair, list) and all(type(x) in (int, float) for x in pair)
         if not (numbers and len(pair) == 2 and -math.inf < pair[0] < pair[1] < math.inf):
@@ -71,7 +71,8 @@ class Analysis:
         self.systems = sorted({system for system, _ in self.ranking})
         self.envs = sorted({env for _, env in self.ranking})
         by_env = grouped(results, lambda result: result.env)
-        self.scales = {env: scale_of(by_env[env], bounds.get(env)) for env in self.envs}
+        given = {x.env: bounds.get(x.env) or bounds.get(x.env_id) for x in results}
+        self.scales = {env: scale_of(by_env[env], given[env]) for env in self.envs}
         normalised = {key: self._normalised(best) for key, (best, *_) in self.ranking.items()}
         present = {key for key, scores in normalised.items() if len(scores)}
         compared = sorted({system for system, _ in present})

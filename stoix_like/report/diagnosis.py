@@ -60,7 +60,14 @@ def _check_returns(result: Result) -> Iterator[Finding]:
     start = (training or returns)[0]
     noise = float(np.std(np.diff(training))) / 2**0.5 if training[2:] else 0.0
     margin, peak = max(2 * noise, LEAST_GAIN * abs(start)), max(returns)
-    if max(peak, *training[-1:], start) - start <= margin and len(training) > 1:
+    is_flat = max(peak, *training[-1:], start) - start <= margin
+    if is_flat and len(training) < 2:
+        message = (
+            f"The run is too short to tell if it learnt: its return was at best {peak:.4g}, and it"
+            " logged too few training episodes to compare that with."
+        )
+        yield Finding("too_short", result.step, message, _scaled(result, "total_steps", 4))
+    elif is_flat:
         message = f"The return began at {start:.4g}, and was at best {peak:.4g}."
         rate = result.config["system.learning_rate"]
         advice = {"system.learning_rate": 1e-3} if not 1e-4 <= rate <= 1e-2 else {}

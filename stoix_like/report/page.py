@@ -13,6 +13,7 @@ from stoix_like.report.results import Result, in_words
 from stoix_like.report.tables import Cell, Rows
 
 MAX_ROWS = 500  # The most rows in a table of the page. scores.csv has them all.
+MAX_NOTES = 20  # The command prints them all.
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; margin: 0 }
 main { max-width: 62rem; margin: 0 auto; padding: 1rem 1.25rem 4rem }
@@ -46,10 +47,13 @@ PICTURES = {
 }
 
 
-def render(analysis: Analysis, returns: Rows, pictures: Mapping[str, Picture]) -> str:
+def render(
+    analysis: Analysis, returns: Rows, pictures: Mapping[str, Picture], notes: Sequence[str] = ()
+) -> str:
     """The whole page, from `tables.final_returns` and `figures.draw` of this analysis."""
     body = [
         *_opening(analysis),
+        *(_paragraph(note, True) for note in notes[:MAX_NOTES]),
         *_section("Final returns", _about_returns(analysis)),
         _table(["Task", *analysis.systems], ([name, *row] for name, row in returns.items())),
         *(part for name in pictures for part in _figure(name, pictures[name])),

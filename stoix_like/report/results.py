@@ -7,11 +7,10 @@ from typing import Any, Literal, TypeVar
 
 from etils.epath import Path
 
-from stoix_like.config import population
-from stoix_like.config.schema import RunConfig
+from stoix_like.config import catalogue, layers, population
 from stoix_like.core.errors import RunError, UsageError
-from stoix_like.core.settings import flatten_keys, format_value, settings_with
-from stoix_like.core.system import SystemConfig
+from stoix_like.core.settings import flatten_keys, format_value
+from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.storage import files, metrics
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
@@ -20,6 +19,7 @@ T = TypeVar("T")
 Status = Literal["finished", "diverged", "failed", "unfinished", "missing"]
 
 MAX_DEPTH = 3  # How many levels of subfolders are searched for runs and sweeps.
+ARGUMENTS = "env.kwargs."  # The keys that, with its id, make a task.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Result:
     """How one member of a run ended: one seed of one system on one task."""
 
     system: str
-    env: str
+    env: str  # The task: its id, with the arguments that set it apart from others with that id.
     settings: dict[str, Any]  # Those that set it apart from others of its system on its task.
     seed: int
     member: int
@@ -39,7 +39,10 @@ class Result:
     episodes: int = 0
     fresh: bool = False  # Whether the score is from a sweep's final evaluation on a fresh seed.
     config: dict[str, Any] = field(default_factory=dict, repr=False)  # By dotted key.
-    lines: list[Line] = field(default_factory=list, repr=False)
+    lines: list[Line] = field(default_factory=list, repr=False)  # A `metrics.sample`.
+    arguments: dict[str, Any] = field(default_factory=dict)  # The task's `env.kwargs`.
+    env_id: str = ""
+    notes: tuple[str, ...] = ()  # Where the run's files disagree.
 
     @property
     def label(self) -> str:
@@ -71,7 +74,7 @@ def by_settings(results: Iterable[Result]) -> Iterable[list[Result]]:
 
 
 def collect(folders: Sequence[Path]) -> list[Result]:
-    """The sorted results in these folders, each a run, a sweep or a folder that contains some."""
+    """The results in these folders, each a run, a sweep or a folder that contains some."""
     found: dict[tuple[str, int], Result] = {}
     for folder in folders:
         if not folder.exists():
@@ -79,24 +82,39 @@ def collect(folders: Sequence[Path]) -> list[Result]:
         if not (results := list(_search(folder, MAX_DEPTH))):
             raise UsageError(f"{folder} has no run and no sweep.")
         found = {(str(files.absolute(x.run)), x.member): x for x in results} | found
-    return sorted(_with_differences(list(found.values())), key=_order)
+    return list(found.values())
 
 
 def of_run(run: RunDirectory) -> list[Result]:
     """The result of each member of a run, in the members' order."""
     with files.reraise_as(f"{run.path} cannot be read", UsageError):
-        info, saved = run.read_info() or {}, run.read_config() or {}
-        lines = metrics.by_member(metrics.read_lines(run.metrics))
-        final = files.read_document(run.evaluation) if run.evaluation.exists() else {}
+        info, (values, _, notes) = run.read_info() or {}, saved_settings(run)
+        saved, final = values or {}, run.read_evaluation()
+        lines = metrics.by_member(metrics.sample(metrics.iter_lines(run.metrics)))
         results = []
         for index, member in enumerate(population.members_in(saved)):
             identity = (saved["system"]["name"], saved["env"]["name"], member.settings, member.seed)
-            config = dict(flatten_keys(saved)) | member.settings
-            result = Result(*identity, index, run.path, "finished", config=config)
+            config = {key: x for key, x in flatten_keys(saved) if x != {}} | member.settings
+            config |= _as_run(info, saved)
+            facts: dict[str, Any] = {"config": config, "arguments": _arguments(config)}
+            notes = tuple(_relative_to(run.path, note) for note in notes)
+            result = Result(*identity, index, run.path, "finished", **facts, notes=notes)
             own = run.member(index).read_info() if run.member(0).path.exists() else info
             result = replace(result, lines=lines.get(index, []))
             results.append(_with_outcome(result, info, own or {}, final))
         return results
+
+
+def _as_run(info: dict, saved: dict) -> dict[str, Any]:
+    """What the settings leave open: the hidden keys, and a subclass that kept its base's name."""
+    name = saved["system"]["name"]
+    is_subclass = name in catalogue.SYSTEMS and info.get("system", name) != name
+    hidden = {"env.critic_only": info.get("env", {}).get("critic_only", [])}
+    return hidden | ({"system.class": info["system"]} if is_subclass else {})
+
+
+def _arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix(ARGUMENTS): x for k, x in values.items() if k.startswith(ARGUMENTS)}
 
 
 def _with_outcome(result: Result, info: dict, own: dict, final: dict) -> Result:
@@ -154,36 +172,19 @@ def _of_job(folder: Path, job_id: str, planned: dict[str, Any]) -> Iterator[Resu
     errors = (folder / "ledger" / x / "error.txt" for x in (job_id, f"evaluate{job_id[5:]}"))
     error = next((_relative_to(folder, x.read_text().strip()) for x in errors if x.exists()), "")
     try:
-        results = of_run(run) if (run.path / "config.yaml").exists() else []
+        results = of_run(run) if run.config.exists() else []
     except UsageError as fault:
         results, error = [], error or _relative_to(folder, str(fault))
+    given = _arguments(dict(flatten_keys(planned["overrides"] | planned["point"])))
+    arguments = dict(flatten_keys(layers.preset_env(env).kwargs)) | given
     for index, (*point, seed) in enumerate(itertools.product(*grid.values(), planned["seeds"])):
         tried = planned["point"] | dict(zip(grid, point, strict=True))
         settings = {key.removesuffix(".name"): value for key, value in sorted(tried.items())}
         absent = Result("", env, {}, seed, index, run.path, "missing", "it has not started")
-        result = results[index] if index < len(results) else absent
+        result = results[index] if index < len(results) else replace(absent, arguments=arguments)
         if error and result.status != "diverged":
             result = replace(result, status="failed", cause=error, score=None)
         yield replace(result, system=planned["system"], settings=settings)
-
-
-def _with_differences(results: list[Result]) -> Iterator[Result]:
-    """Adds to each result the settings in which it differs from runs with the same label."""
-    schema = RunConfig(system=SystemConfig())
-    incidental = tuple(f"{key}." for key in settings_with(schema, "defines_method", False))
-    for group in by_settings(results):
-        configs = [result.config for result in group if result.config]
-        keys = sorted({key for x in configs for key in x if not f"{key}.".startswith(incidental)})
-        keys = [key for key in keys if any(x.get(key) != configs[0].get(key) for x in configs)]
-        for result in group:
-            own = {key: result.config[key] for key in keys if key in result.config}
-            yield replace(result, settings=result.settings | own)
-
-
-def _order(result: Result) -> tuple:
-    settings = result.settings.items()
-    values = [(key, x if isinstance(x, int | float) else 0, str(x)) for key, x in settings]
-    return result.env, result.system, values, result.seed, result.run.name
 
 
 def _relative_to(folder: Path, message: str) -> str:

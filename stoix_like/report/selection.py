@@ -75,7 +75,13 @@ def to_json(results: Sequence[Result], root: Path, spellings: Mapping[str, str])
 
     selected, missing = [], []
     for (system, env), (best, *others) in ranked(results).items():
-        identity = {"system": system, "env": spellings.get(env, env), "env_id": env}
+        env_id = best.first.env_id
+        identity: dict[str, Any] = {
+            "system": system,
+            "env": spellings.get(env_id, env_id),
+            "env_id": env_id,
+        }
+        identity |= {"env_kwargs": best.first.arguments} if env != env_id else {}
         if best.score is None:
             missing.append(identity | {"cause": best.first.cause})
         else:

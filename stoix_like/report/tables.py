@@ -14,6 +14,7 @@ COLUMNS = (
     *("system", "env", "settings", "seed", "status", "step", "score", "normalised_score"),
     *("selected", "episodes", "evaluation", "run", "member", "wall_s"),
 )
+TEX_COMMENT = "% IQM over seeds [95% interval]. Needs the package booktabs."
 _TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _TEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}"}
 
@@ -70,7 +71,7 @@ def as_tex(analysis: Analysis, rows: Rows) -> str:
     head = " & ".join(map(text, ["Task", *analysis.systems])) + r" \\"
     begin = rf"\begin{{tabular}}{{l{'r' * len(analysis.systems)}}}"
     lines = [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join(["% IQM over seeds [95% interval]. Needs the package booktabs.", *lines, ""])
+    return "\n".join([TEX_COMMENT, *lines, ""])
 
 
 def as_csv(analysis: Analysis) -> str:

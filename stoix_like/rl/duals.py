@@ -4,6 +4,7 @@ Abdolmaleki et al. 2018, "Maximum a Posteriori Policy Optimisation" and "Relativ
 Regularized Policy Iteration".
 """
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -16,7 +17,7 @@ from jax.lax import stop_gradient
 
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.settings import setting
-from stoix_like.core.spaces import Box
+from stoix_like.core.spaces import choice_sizes, continuous_size
 from stoix_like.core.system import SystemConfig
 from stoix_like.core.types import Metrics
 from stoix_like.networks.distributions import Distribution
@@ -50,7 +51,7 @@ class Duals(NamedTuple):
     """
 
     log_temperature: Array  # [1]
-    log_alpha: Array  # [constraints]: a KL for each choice, or a Gaussian's means, then scales
+    log_alpha: Array  # [constraints]: a KL for each choice, then a Gaussian's means, then scales
     log_entropy_weight: Array | None = None  # [1], if the policy's entropy has a floor
 
     @classmethod
@@ -69,11 +70,8 @@ class Duals(NamedTuple):
     @classmethod
     def of(cls, config: DualConfig, spec: EnvSpec, with_entropy: bool = False) -> Self:
         """The duals at the start of training, with an alpha for each constraint of `kl_penalty`."""
-        actions = spec.actions
-        kinds, dimensions = (
-            (2, actions.size) if isinstance(actions, Box) else (1, len(actions.sizes))
-        )
-        constraints = kinds * (dimensions if config.per_dimension else 1)
+        counts = [len(choice_sizes(spec.actions)), *[continuous_size(spec.actions)] * 2]
+        constraints = sum(counts if config.per_dimension else map(bool, counts))
         duals = cls.initial(config.initial_temperature, config.initial_alpha, constraints)
         weight = jnp.full(1, RAW_ENTROPY_WEIGHT, jnp.float32) if with_entropy else None
         return duals._replace(log_entropy_weight=weight)
@@ -206,7 +204,8 @@ def trust_region(
     budget = jnp.concatenate([jnp.full_like(mean, budgets[name]) for name, mean in means.items()])
     chex.assert_equal_shape([kl, alpha])
     metrics: dict[str, Array | float] = {}
-    for (name, mean), part in zip(means.items(), jnp.split(alpha, len(means)), strict=True):
+    edges = list(itertools.accumulate(map(len, means.values())))[:-1]
+    for (name, mean), part in zip(means.items(), jnp.split(alpha, edges), strict=True):
         metrics[f"kl/{name}"], metrics[f"kl/{name}_budget"] = mean.mean(), budgets[name]
         metrics[f"dual/alpha_{name}"] = part.mean()
     penalty = (stop_gradient(alpha) * kl).sum()

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.actions import dummy_action
 from stoix_like.core.collectives import device_max
-from stoix_like.core.encoding import dummy_action, dummy_observation
+from stoix_like.core.encoding import dummy_observation
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.recordings import Lesson, SequenceBatch, SequenceSpec
-from stoix_like.core.spaces import Box
+from stoix_like.core.spaces import choice_sizes, continuous_size
 from stoix_like.core.system import NetworkConfig
 from stoix_like.core.types import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.rl.actor_critic import ActorCritic
@@ -81,7 +82,7 @@ class OffPolicy(ActorCritic[C]):
         """One step with the shapes and dtypes that replay stores."""
         obs, number, flag = dummy_observation(self.spec), jnp.float32(0), jnp.bool(False)
         first = obs._replace(memory=self.blank_memory())
-        return Step(first, dummy_action(self.spec), number, number, flag, flag, obs)
+        return Step(first, dummy_action(self.spec.actions), number, number, flag, flag, obs)
 
     def replay_steps(self, rollout: Rollout) -> Tree:
         """What replay stores of a rollout, as [T, environments]."""
@@ -169,9 +170,11 @@ class OffPolicy(ActorCritic[C]):
         """
         obs, action, reward, done, truncated, next_obs = recorded
         memory = jax.tree.map(lambda x: jnp.zeros(reward.shape + x.shape), self.blank_memory())
-        continuous = isinstance(self.spec.actions, Box)
+        continuous = continuous_size(self.spec.actions)
         log_prob = jnp.full_like(reward, jnp.inf if continuous else 0)
-        action = unsquash(action) if continuous else action
+        if continuous:
+            is_index = jnp.arange(action.shape[-1]) < len(choice_sizes(self.spec.actions))
+            action = jnp.where(is_index, action, unsquash(action))
         obs = obs._replace(memory=memory)
         return Step(obs, action, log_prob, reward, done, truncated, next_obs)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -16,6 +17,7 @@ from stoix_like.rl.params import Params
 from stoix_like.rl.soap import scale_by_soap
 
 MAX_DUAL_GRAD_NORM = 1.0
+MAX_COUNT = 2**31 - 1  # Optax's count would stick here, and what is periodic never be due again.
 Loss = Callable[[Tree, Duals], tuple[Array, Metrics]]
 
 
@@ -90,6 +92,8 @@ class Optimiser:
             ac_params=with_unit_kernels(optax.apply_updates(params.ac_params, change)),
             dual_params=duals and duals.floored(),
         )
+        count = optax.tree.get(state, "count")
+        state = optax.tree.set(state, count=jnp.where(count == MAX_COUNT, count // 2, count))
         states = OptStates(state, dual_state)
         if self._ema_decay is not None:
             params = params.with_average_moved(self._ema_decay, states.gradient_steps)

@@ -54,9 +54,10 @@ class Params(NamedTuple):
 
     def with_observations(self, obs: Observation) -> "Params":
         """Updates the observation statistics with a batch of raw observations [...]."""
-        if self.observation_stats is None:
+        if (stats := self.observation_stats) is None:
             return self
-        return self._replace(observation_stats=self.observation_stats.updated(obs.agent_view))
+        finite = stats.without_infinities(obs.agent_view)
+        return self._replace(observation_stats=stats.updated(finite))
 
     def with_returns(
         self, returns: Array, rate: Array | float, critic: Critic = SCALAR, network: Any = None

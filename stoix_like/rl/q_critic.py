@@ -15,7 +15,7 @@ from stoix_like.core.collectives import device_max
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import setting
-from stoix_like.core.spaces import Box
+from stoix_like.core.spaces import choice_sizes, continuous_size
 from stoix_like.core.system import NetworkConfig
 from stoix_like.core.types import Agent, Key, Observation, Rollout, Tree
 from stoix_like.networks.actor_critic import ActorQNetwork, QFunction
@@ -107,8 +107,7 @@ class QCritic(OffPolicy[C]):
             self.critic = CategoricalCritic(config.num_atoms, config.support, config.critic)
         self.network = ActorQNetwork(network, spec, self.critic.outputs)
         self.burn_in_steps, self.target_update_period = config.burn_in, config.target_period
-        actions = spec.actions
-        self.action_dimensions = actions.size if isinstance(actions, Box) else len(actions.sizes)
+        self.action_dimensions = len(choice_sizes(spec.actions)) + continuous_size(spec.actions)
 
     def init(self, key: Key) -> Agent:
         """The new agent, with what its critic must know about the rewards and terminations."""
@@ -152,7 +151,7 @@ class QCritic(OffPolicy[C]):
     def _n_step_target(self, params: Params, steps: Step, key: Key) -> Target:
         """G_t = r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'(s_{t+n}), or less if it is cut."""
         ends = (steps.done, steps.truncated)
-        if self.config.returns == "trace":
+        if self.config.returns == "trace" and self.config.n_step > 1:
             key, cut_key = jax.random.split(key)
             ends = (steps.done, steps.truncated | self._cuts(params, steps, cut_key))
         sums = returns.n_step(steps.reward, *ends, self.config.gamma, self.config.n_step)

@@ -25,6 +25,7 @@ from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
 from stoix_like.runtime.prefetcher import Prefetcher
 
 MAX_ITERATIONS = 256  # Per call to `advance`, so that its array of metrics has a fixed size.
+ERA = 2**30  # A program counts iterations in int32, from the start of the era that they are in.
 
 MetricHistory = dict[str, np.ndarray]  # By name, [*members, iterations].
 Check = Callable[[], None]  # Raises if the run has been told to stop.
@@ -41,10 +42,11 @@ class Hyperparams(NamedTuple):
     floats: Floats  # The system's float settings.
     warmup: Tree  # The number of the first iteration that learns.
     schedule: Tree  # Iterations over which `progress` goes from 0 to 1.
+    elapsed: Tree = np.float32(0)  # Iterations in earlier eras.
 
     def progress(self, iteration: Array) -> Array:
         """How far the annealing schedule has come at this iteration, from 0 to 1."""
-        return jnp.minimum(iteration / self.schedule, 1)
+        return jnp.minimum((self.elapsed + iteration) / self.schedule, 1)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -67,6 +69,7 @@ class Runtime(ABC):
     abstract_state: LearnerState = field(init=False)
 
     def __post_init__(self) -> None:
+        self.learning_from = self.system.warmup_rollouts  # The first iteration that learns.
         self.hyperparams = Hyperparams(
             floats=self.population.floats(self.system.traced_settings),
             warmup=np.int32(self.system.warmup_rollouts),
@@ -83,6 +86,18 @@ class Runtime(ABC):
         runtime = copy.copy(self)
         runtime.hyperparams = self.hyperparams._replace(**changes)
         return runtime
+
+    def idle_until(self, iteration: int) -> Self:
+        """A copy that does not learn before this iteration, nor during its own warm-up."""
+        runtime = copy.copy(self)
+        runtime.learning_from = max(self.learning_from, iteration)
+        return runtime
+
+    def _from_iteration(self, first: int) -> tuple[Hyperparams, int]:
+        """The program's `Hyperparams` in the era of iteration `first`, and its number there."""
+        elapsed = first - first % ERA
+        warmup = np.int32(np.clip(self.learning_from - elapsed, 0, ERA))
+        return self.hyperparams._replace(warmup=warmup, elapsed=np.float32(elapsed)), first % ERA
 
     def overview(self) -> dict[str, str]:
         """What this runtime adds to the table that describes a run."""
@@ -118,14 +133,17 @@ class Runtime(ABC):
         with self.prefetcher.running(first) if self.prefetcher else contextlib.nullcontext():
             yield
 
+    def release_environments(self) -> None:  # noqa: B027  Overriding it is optional.
+        """Closes environments that an evaluation needs for itself, until the next `advance`."""
+
     @abstractmethod
     def advance(
         self, program: Compiled, state: LearnerState, first: int, count: int, check: Check = no_op
     ) -> tuple[LearnerState, MetricHistory]:
         """Runs between 1 and `count` iterations from number `first`, and uses up `state`.
 
-        `program` is the compiled `lower_advance`. A long wait calls `check`. If that or a task
-        raises, `state` is left as it was.
+        They must all be in one `ERA`. `program` is the compiled `lower_advance`. A long wait calls
+        `check`. If that or a task raises, `state` is left as it was.
         """
 
     @property
@@ -150,6 +168,8 @@ class Runtime(ABC):
     ) -> tuple[Agent, IterationMetrics]:
         """Stores a rollout, and learns unless the run is still warming up."""
         system = self.system.with_traced_settings(hyperparams.floats)
+        of_rollout = rollout_metrics(rollout)
+        rollout = rollout._replace(info=rollout.info._replace(unstable=None))
         agent = system.remember(agent, rollout)
 
         @jax.jit
@@ -162,10 +182,10 @@ class Runtime(ABC):
         nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
         warm = iteration >= hyperparams.warmup
         agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
-        return agent, joined(rollout_metrics(rollout), learnt)
+        return agent, joined(of_rollout, learnt)
 
 
-_BY_MEMBER = Hyperparams._make((0, None, None))  # Axes for `vmap`: only the floats vary.
+_BY_MEMBER = Hyperparams._make((0, None, None, None))  # Axes for `vmap`: only the floats vary.
 
 
 class DeviceRuntime(Runtime):
@@ -198,7 +218,7 @@ class DeviceRuntime(Runtime):
     def trace_advance(self) -> Traced:
         """A loop over iterations, on each device. The number of iterations is an argument."""
         (recorded, split), zero = self._dataset_input, np.int32(0)
-        hyperparams = Hyperparams._make((self.population.spec, REPLICATED, REPLICATED))
+        hyperparams = Hyperparams._make((self.population.spec, *[REPLICATED] * 3))
         inputs = (self._specs, split, hyperparams, REPLICATED, REPLICATED)
         outputs = (self._specs, PartitionSpec(None, *self.population.spec))
         advance = placement.on_each_device(self._advance, self.mesh, inputs, outputs)
@@ -214,10 +234,11 @@ class DeviceRuntime(Runtime):
     ) -> tuple[LearnerState, MetricHistory]:
         """Runs all `count` iterations: in one call, or with a dataset in one call for each."""
         parts, per_call, shape = [], 1 if self.prefetcher else count, (*self.population.shape, 1)
+        hyperparams, first = self._from_iteration(first)
         for start in range(first, first + count, per_call):
             recorded, waits = self.prefetcher.take() if self.prefetcher else (None, {})
             start_and_count = np.int32(start), np.int32(per_call)
-            state, metrics = program(state, recorded, self.hyperparams, *start_and_count)
+            state, metrics = program(state, recorded, hyperparams, *start_and_count)
             part = dict(zip(metrics.names, np.asarray(metrics.values)[:per_call].T, strict=True))
             parts.append(part | {name: np.full(shape, x) for name, x in waits.items()})
         return state, {name: np.concatenate([x[name] for x in parts], -1) for name in parts[0]}

@@ -11,6 +11,7 @@ from stoix_like.core.types import Metrics, Rollout
 ROLLOUT_METRICS = (
     *("observation", "reward", "episodes", "episode_return", "episode_length"),
     *("judged", "successes"),  # Episodes that reported success or failure, and the successes.
+    "unstable",  # Episodes that the task ended with numbers that were not finite.
 )
 
 
@@ -27,18 +28,20 @@ def rollout_metrics(rollout: Rollout) -> IterationMetrics:
     """The `ROLLOUT_METRICS`, as means over a rollout's steps [T, B].
 
     The metrics of episodes count as 0 on steps that end no episode. The metric `observation` only
-    reveals whether the observations are finite.
+    reveals whether any observation is NaN.
     """
     ended = rollout.info.is_terminal_step
     success = -1 if rollout.info.success is None else rollout.info.success
+    holes = jnp.isnan(rollout.obs.agent_view) | jnp.isnan(rollout.next_obs.agent_view)
     columns = (
-        (0 * rollout.obs.agent_view + 0 * rollout.next_obs.agent_view).sum(),  # 0, or else NaN.
+        jnp.where(holes.any(), jnp.nan, 0),
         rollout.reward,
         ended,
         jnp.where(ended, rollout.info.episode_return, 0),
         jnp.where(ended, rollout.info.episode_length, 0),
         ended & (success >= 0),
         ended & (success > 0),
+        jnp.asarray(False if rollout.info.unstable is None else rollout.info.unstable),
     )
     return IterationMetrics(ROLLOUT_METRICS, jnp.stack([column.mean() for column in columns]))
 

@@ -7,27 +7,44 @@ that point instead.
 
 import contextlib
 import itertools
+import os
+import re
+import statistics
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import orbax.checkpoint as ocp
 from etils.epath import Path
 
-from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.errors import RunError, Unreadable, UsageError
 from stoix_like.core.types import Tree
 from stoix_like.platform import hosts
 from stoix_like.storage import files, metrics, trees
-from stoix_like.storage.trees import MARKER, Unreadable
+from stoix_like.storage.progress import Progress, read_progress, sealed, steps_in
+from stoix_like.storage.trees import MARKER
 
 T = TypeVar("T")
 
-_UNFINISHED, _DISCARDED = ocp.path.step.TMP_DIR_SUFFIX, ".discarded"
+_DISCARDED = ".discarded"
+_LEFTOVER = re.compile(rf"\d+({re.escape(trees.UNFINISHED)}.*|{re.escape(_DISCARDED)})")
+_ENTRIES = ("state", "progress", "_CHECKPOINT_METADATA", MARKER)  # All that a save writes.
 
 
-def steps_in(folder: Path) -> list[int]:
-    """The entries of `folder` whose names are whole numbers, in rising order."""
-    names = (path.name for path in files.children(folder))
-    return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+class Scores(NamedTuple):
+    """What is known of the evaluations at the steps of a run's checkpoints."""
+
+    returns: dict[int, list[float]]  # By step, that of each member.
+    lost: set[int]  # Steps whose evaluation may have been lost. Such a checkpoint is never pruned.
+
+    def best_first(self, steps: Iterable[int]) -> list[int]:
+        """The evaluated ones among `steps`, by falling return. In a tie the later comes first."""
+        evaluated = set(steps) & set(self.returns)
+        return sorted(evaluated, key=lambda step: (self.mean(step), step), reverse=True)
+
+    def mean(self, step: int) -> float:
+        """The return at an evaluated step, over the members."""
+        return statistics.fmean(self.returns[step])
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -36,36 +53,62 @@ def saved_steps(folder: Path) -> list[int]:
     return [x for x in steps_in(folder) if not remote or (folder / str(x) / MARKER).exists()]
 
 
-def best_first(steps: list[int], returns: Mapping[int, float]) -> list[int]:
-    """The evaluated ones among `steps`, by falling return. In a tie the later comes first."""
-    return sorted(set(steps) & set(returns), key=lambda step: (returns[step], step), reverse=True)
+def recorded_returns(progress: Progress) -> dict[int, list[float]]:
+    """The `Scores.returns` that a checkpoint knows: its own, and those of the ones before it."""
+    return {int(step): each for step, each in progress.get("returns", {}).items()}
 
 
-def best_step(steps: list[int], lines: list[metrics.Line]) -> int | None:
-    """The one of `steps` with the best evaluation return in these metric lines, if any has one."""
-    return next(iter(best_first(steps, metrics.evaluation_returns(lines))), None)
-
-
-def read_progress(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's `progress` item, which has its step and its arrays' checksums."""
-    try:
-        progress = files.read_document(checkpoint / "progress/metadata")
-    except UsageError as error:
-        files.refuse_lfs_pointers(checkpoint)
-        raise Unreadable(str(error)) from error
-    if not {"format_version", "step", "checksums"} <= set(progress):
-        raise Unreadable(f"{checkpoint} cannot be read: its progress is incomplete")
-    files.require_version(progress, checkpoint)
-    return progress
+def best_step(folder: Path, log: Path) -> int | None:
+    """The checkpoint with the best evaluation. The `log` is asked only for what none records."""
+    steps, returns = saved_steps(folder), dict[int, list[float]]()
+    for step in steps:
+        with contextlib.suppress(Unreadable):
+            returns |= recorded_returns(read_progress(folder / str(step)))
+    if unknown := set(steps) - set(returns):
+        lines = (line for line in metrics.iter_lines(log) if line["step"] in unknown)
+        returns |= metrics.returns_of_members(lines)
+    return next(iter(Scores(returns, set()).best_first(steps)), None)
 
 
 def restore(checkpoint: Path, template: Tree) -> Tree:
-    """Reads the parts of the learner state that `template` has, and checks them. Collective."""
-    expected = read_progress(checkpoint)["checksums"]
-    wanted = {"learner_state": trees.to_plain(template)}
-    plain = hosts.raise_together(lambda: trees.read(checkpoint / "state", wanted), Unreadable)
-    trees.verify(checkpoint, plain["learner_state"], expected)
-    return trees.from_plain(plain["learner_state"], template)
+    """Reads the learner state, or with a dict of its fields only those, and checks it. Collective.
+
+    Raises:
+        Unreadable: If the checkpoint is damaged.
+        UsageError: If its arrays are not exactly those of `template`.
+    """
+    expected, wanted = read_progress(checkpoint)["checksums"], trees.to_plain(template)
+
+    def read() -> Tree:
+        headers = trees.shapes(checkpoint / "state")
+        saved = {path.removeprefix("learner_state/"): x for path, x in headers.items()}
+        for path in sorted(set(saved) ^ set(expected)):
+            raise Unreadable(f"{checkpoint} cannot be read: {path} is not as it was saved")
+        if isinstance(template, dict):
+            saved = {path: x for path, x in saved.items() if path.partition("/")[0] in template}
+        _require_fit(checkpoint, saved, trees.by_path(wanted))
+        return trees.read(checkpoint / "state", {"learner_state": wanted})["learner_state"]
+
+    plain = hosts.raise_together(read, Unreadable)
+    trees.verify(checkpoint, plain, expected)
+    return trees.from_plain(plain, template)
+
+
+def _require_fit(checkpoint: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Refuses a whole checkpoint that this program would restore only in part, or convert."""
+
+    def in_words(array: Any) -> str:
+        return "nothing" if array is None else f"{array.dtype}{list(array.shape)}"
+
+    for path in sorted({*saved, *wanted}):
+        if (has := in_words(saved.get(path))) != (needs := in_words(wanted.get(path))):
+            cause = "The code of its system, network or task may have changed since."
+            if has.replace("64[", "32[") == needs.replace("64[", "32["):
+                x64 = int(jax.config.values["jax_enable_x64"])
+                cause = (
+                    f"JAX_ENABLE_X64 is {x64}: run with JAX_ENABLE_X64={1 - x64}, as it was then."
+                )
+            raise UsageError(f"{checkpoint} has {has} at {path}, where {needs} is needed. {cause}")
 
 
 def newest_readable(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
@@ -89,20 +132,19 @@ def set_aside(checkpoint: Path) -> str:
     shelf = checkpoint.parent.parent / "damaged"
     with files.reraise_as(f"{checkpoint} is damaged, and could not be moved to {shelf}"):
         place = next(shelf / name for name in names if not (shelf / name).exists())
-        files.write_atomic(
-            files.make_folder(shelf) / "README.txt", "Checkpoints that could not be read.\n"
-        )
+        if not (readme := files.make_folder(shelf) / "README.txt").exists():
+            files.write_atomic(readme, "Checkpoints that could not be read.\n")
         return str(checkpoint.rename(place))
 
 
 class CheckpointWriter:
     """Saves checkpoints in the background, and keeps only the newest and the best.
 
-    Nothing is deleted until a newer save is complete. In the methods, `returns` maps each evaluated
-    step to its return.
+    Nothing is deleted until a newer save is complete, nor a checkpoint to which anything was added.
     """
 
-    def __init__(self, folder: Path, keep_last: int, keep_best: int) -> None:
+    def __init__(self, folder: Path, keep_last: int, keep_best: int, scores: Scores) -> None:
+        self.scores = scores
         self._folder = files.absolute(folder)
         self._keep_last, self._keep_best = keep_last, keep_best
         self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
@@ -112,38 +154,50 @@ class CheckpointWriter:
             self._unsettled = list(self.steps)
             self._remove_leftovers(unmarked=set(steps_in(folder)) - set(self.steps))
 
-    def save(self, step: int, state: Tree, progress: Mapping, returns: Mapping[int, float]) -> None:
+    def save(self, step: int, state: Tree, progress: Mapping) -> None:
         """Starts a save, and returns as soon as `state` may be donated. Collective."""
-        self.settle(returns)
-        plain = trees.to_plain(state)
-        facts = {"format_version": files.FORMAT_VERSION, "step": step, **progress}
+        self.settle()
+        plain, kept = trees.to_plain(state), {*self.steps, step}
+        facts = {"step": step, **progress, "checksums": trees.checksums(plain)}
+        facts["returns"] = {str(x): each for x, each in self.scores.returns.items() if x in kept}
+        facts["unscored"] = sorted(kept & self.scores.lost - set(self.scores.returns))
         items = ocp.args.Composite(
             state=ocp.args.StandardSave({"learner_state": plain}),
-            progress=ocp.args.JsonSave({**facts, "checksums": trees.checksums(plain)}),
+            progress=ocp.args.JsonSave(sealed(facts)),
         )
+        self._attempt(lambda: files.make_folder(self._folder))
         self._attempt(lambda: self._writer.save(self._folder / str(step), items))
         self.steps.append(step)
         self._unsettled.append(step)
 
-    def would_keep(self, value: float, returns: Mapping[int, float]) -> bool:
-        """Whether a checkpoint with this evaluation return would be kept as one of the best."""
-        rivals = best_first(self.steps, returns)
-        return sum(returns[step] >= value for step in rivals) < self._keep_best
+    def note_returns(self, step: int, returns: list[float]) -> bool:
+        """Takes in the members' returns, and tells whether they earn a place among the best."""
+        known, rivals = self.scores, self.scores.best_first(set(self.steps) - {step})
+        self.scores = known._replace(
+            returns={x: known.returns[x] for x in rivals} | {step: returns}
+        )
+        return sum(known.mean(x) >= self.scores.mean(step) for x in rivals) < self._keep_best
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether any checkpoint is complete."""
+        return bool(self.steps and saved_steps(self._folder))
 
     def raise_if_failed(self) -> None:
         """Raises the error of a background save that has failed, without waiting for one."""
         self._attempt(self._writer.check_for_errors)
 
-    def settle(self, returns: Mapping[int, float]) -> None:
+    def settle(self) -> None:
         """Waits for the save that is under way, then deletes what is neither recent nor best."""
         self._attempt(self._writer.wait_until_finished)
-        best = best_first(self.steps, returns)[: self._keep_best]
+        best = self.scores.best_first(self.steps)[: self._keep_best]
+        unscored = self.scores.lost - set(self.scores.returns)
         with files.reraise_as(self._failure):
             while self._unsettled:
                 checkpoint = self._folder / str(self._unsettled.pop())
                 for item in ("", "state", "progress"):
                     trees.blank_marker(checkpoint / item)
-            for step in set(self.steps[: -self._keep_last]) - set(best):
+            for step in set(self.steps[: -self._keep_last]) - {*best, *unscored}:
                 self.steps.remove(step)
                 self._delete(self._folder / str(step))
 
@@ -161,6 +215,8 @@ class CheckpointWriter:
     @hosts.leader_only
     def _delete(self, checkpoint: Path) -> None:
         """Invalidates it atomically first, so that a crash cannot leave half that looks whole."""
+        if not _is_only_a_save(checkpoint):
+            return
         if files.is_remote(checkpoint):
             (checkpoint / MARKER).unlink()
         elif checkpoint.exists():
@@ -172,5 +228,11 @@ class CheckpointWriter:
         """Removes what a crash left of saves and deletions. `unmarked` steps lack a marker."""
         names = set(map(str, unmarked))
         for path in files.children(self._folder):
-            if path.name in names or _UNFINISHED in path.name or path.suffix == _DISCARDED:
+            if (path.name in names and _is_only_a_save(path)) or _LEFTOVER.fullmatch(path.name):
                 path.rmtree()
+
+
+def _is_only_a_save(checkpoint: Path) -> bool:
+    """False if the user has put anything in it, or made it a link."""
+    ours = all(path.name in _ENTRIES for path in files.children(checkpoint))
+    return ours and trees.is_only_a_tree(checkpoint / "state") and not os.path.islink(checkpoint)

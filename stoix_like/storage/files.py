@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import yaml
@@ -55,17 +55,20 @@ def make_folder(folder: Path) -> Path:
     return folder
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
+def write_atomic(path: Path, content: str | bytes | Iterable[bytes]) -> None:
     """Writes a file atomically, so that even after a crash it is the old one or the new one."""
     content = content.encode() if isinstance(content, str) else content
+    pieces: Any = [content] if isinstance(content, bytes) else content
     with reraise_as(f"{path} could not be written"):
         if is_remote(path):  # An object appears whole or not at all.
-            path.write_bytes(content)
+            with path.open("wb") as upload:
+                for piece in pieces:
+                    upload.write(piece)
             return
         partial = path.with_name(f".{path.name}.partial")
         try:
             with open(partial, "wb") as file:
-                file.write(content)
+                file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, path)
@@ -73,12 +76,26 @@ def write_atomic(path: Path, content: str | bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: Any) -> None:
-    """Writes indented JSON atomically. NaN and infinity are refused."""
-    write_atomic(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+def is_partial(path: Path) -> bool:
+    """Whether this is what a crash left of `write_atomic`."""
+    return path.name.startswith(".") and path.name.endswith(".partial")
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def write_json(path: Path, content: Any, limit: int = MAX_DOCUMENT_BYTES) -> None:
+    """Writes indented JSON atomically, unless it has NaN or infinity or could not be read back."""
+    text = json.dumps(content, indent=2, allow_nan=False) + "\n"
+    require_readable(path, content, len(text), limit)
+    write_atomic(path, text)
+
+
+def require_readable(path: Path, content: Any, size: int, limit: int = MAX_DOCUMENT_BYTES) -> None:
+    """Refuses `content` of `size` bytes if `read_document` would."""
+    with reraise_as(f"{path} could not be read back, so it is not written", UsageError):
+        _refuse_large(size, limit)
+        _refuse_deep(content)
+
+
+def read_document(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
     """Reads a mapping from JSON, or from YAML if the name ends in `.yaml`.
 
     The file need not be trusted: it cannot name code to run, and its size and depth are limited.
@@ -86,11 +103,10 @@ def read_document(path: Path) -> dict[str, Any]:
     load: Callable[[bytes], Any] = _load_yaml if path.suffix == ".yaml" else json.loads
     try:
         with path.open("rb") as file:  # As bytes, so that the parser handles BOMs and UTF-16.
-            written: Any = file.read(MAX_DOCUMENT_BYTES + 1)
+            written: Any = file.read(limit + 1)
         if written.startswith(_LFS_POINTER):
             raise _pointer_error(path)
-        if len(written) > MAX_DOCUMENT_BYTES:
-            raise ValueError(f"it is larger than {MAX_DOCUMENT_BYTES // 2**20} MiB")
+        _refuse_large(len(written), limit)
         if not isinstance(content := load(written), dict):
             raise ValueError("it should hold keys and values")
         _refuse_deep(content)
@@ -143,9 +159,14 @@ def _load_yaml(written: bytes) -> Any:
     return yaml.safe_load(written)
 
 
+def _refuse_large(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"it is larger than {limit // 2**20} MiB")
+
+
 def _refuse_deep(node: Any, depth: int = 0) -> None:
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-    if isinstance(node, dict | list):
+    if isinstance(node, dict | list | tuple):
         for child in node.values() if isinstance(node, dict) else node:
             _refuse_deep(child, depth + 1)

@@ -13,11 +13,14 @@ from typing import Any, Self
 import yaml
 from etils.epath import Path
 
-from stoix_like.core.errors import UsageError
+from stoix_like.core.errors import CheckpointsLost, UsageError
 from stoix_like.platform import hosts
-from stoix_like.storage import files, lock
+from stoix_like.storage import files, lock, progress
 
 DEFAULT_PARENT = Path("runs")
+MAX_RETURNS = 10**7  # In evaluation.json, over all members.
+MAX_EVALUATION_BYTES = 2**29  # Room for that many.
+_HEADER = "# To change a setting, give it on the command line. Checksum of this file: "
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class RunDirectory:
                     os.mkdir(path)
                     break
         return cls(path)
+
+    @property
+    def config(self) -> Path:
+        """The file of settings."""
+        return self.path / "config.yaml"
 
     @property
     def metrics(self) -> Path:
@@ -89,15 +97,44 @@ class RunDirectory:
             yield hosts.raise_together(claim)
 
     def read_config(self) -> dict[str, Any] | None:
-        """The saved settings, or None if no run has started here."""
-        info = self.read_info()
-        if info is not None and (self.path / "config.yaml").exists():
-            return files.read_document(self.path / "config.yaml")
-        for path in (self.path / "config.yaml", self.metrics, self.checkpoints):
-            if path.exists():
-                missing = "run.json" if info is None else "config.yaml"
-                raise UsageError(f"{self.path} has {path.name} but no {missing}: it is not a run.")
+        """The content of config.yaml, or None if no run has started here."""
+        own = (self.metrics, self.checkpoints, self.curve, self.config)
+        # In this order, as a run that is starting writes run.json, config.yaml and then the rest.
+        present, info = [path for path in own if path.exists()], self.read_info()
+        if info is not None and self.config in present:
+            return files.read_document(self.config)
+        if present:
+            missing = "run.json" if info is None else "config.yaml"
+            has = self.config if self.config in present else present[0]
+            raise UsageError(f"{self.path} has {has.name} but no {missing}: it is not a run.")
         return None
+
+    def is_config_intact(self, values: Mapping[str, Any]) -> bool | None:
+        """Whether these, read from config.yaml, have its checksum. None if it has none."""
+        found = re.search(re.escape(_HEADER.encode()) + rb"(\w*)", self.config.read_bytes())
+        return found[1].decode() == progress.digest(values) if found else None
+
+    def read_evaluation(self) -> dict[str, Any]:
+        """The content of evaluation.json, which is empty if there is no such file."""
+        exists = self.evaluation.exists()
+        return files.read_document(self.evaluation, MAX_EVALUATION_BYTES) if exists else {}
+
+    def require_nothing_lost(self, info: Mapping[str, Any]) -> None:
+        """For a run without checkpoints, refuses to go on if its run.json shows that it had any."""
+        folder, local = self.checkpoints, not files.is_remote(self.path)
+        if local and os.path.islink(folder) and not folder.exists():
+            raise CheckpointsLost(
+                f"{folder} is a link to {os.readlink(folder)}, which does not exist. Is its disk"
+                " mounted? Nothing was changed."
+            )
+        ended = info.get("status") in ("finished", "interrupted")
+        began_to_save = info.get("status") == "running" and local and not folder.is_dir()
+        if info.get("has_checkpoint") or (info.get("step") and (ended or began_to_save)):
+            raise CheckpointsLost(
+                f"the run in {self.path} reached step {info.get('step')}, but {folder} has no"
+                " checkpoint. Nothing was changed. Put them back, or to start again from step 0"
+                " choose another run_dir."
+            )
 
     def read_info(self) -> dict[str, Any] | None:
         """The content of run.json, such as the status and step, or None if there is none."""
@@ -111,7 +148,8 @@ class RunDirectory:
     def write_config(self, values: Mapping[str, Any]) -> None:
         """Writes the resolved settings to config.yaml."""
         unshared = json.loads(json.dumps(values))  # YAML would write a shared list as an alias.
-        files.write_atomic(self.path / "config.yaml", yaml.safe_dump(unshared, sort_keys=False))
+        text = yaml.safe_dump(unshared, sort_keys=False)
+        files.write_atomic(self.config, f"{_HEADER}{progress.digest(unshared)}\n{text}")
 
     @hosts.leader_only
     def write_info(self, info: Mapping[str, Any]) -> None:

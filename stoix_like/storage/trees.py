@@ -16,18 +16,16 @@ import orbax.checkpoint as ocp
 from etils.epath import Path
 from jax.tree_util import SequenceKey, keystr
 
-from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.errors import Unreadable, UsageError
 from stoix_like.core.settings import nest_keys
 from stoix_like.core.types import Tree
 from stoix_like.platform import hosts, patches
 from stoix_like.storage import files
 
 METADATA, MARKER = "_METADATA", ocp.path.atomicity.COMMIT_SUCCESS_FILE
+UNFINISHED = ocp.path.step.TMP_DIR_SUFFIX  # What follows a folder's name while it is being written.
+_ORBAX_FILES = (METADATA, MARKER, "_CHECKPOINT_METADATA", "_sharding", "array_metadatas", "d")
 _WITHOUT_DATA = ("None", "Dict", "List", "Tuple", "NamedTuple")  # Orbax's types of empty node.
-
-
-class Unreadable(RunError):
-    """A checkpoint's files are missing or damaged."""
 
 
 def entries(folder: Path) -> dict[tuple[str, ...], bool]:
@@ -41,6 +39,12 @@ def entries(folder: Path) -> dict[tuple[str, ...], bool]:
             )
             for entry in document["tree_metadata"].values()
         }
+
+
+def is_only_a_tree(folder: Path) -> bool:
+    """Whether all that the folder holds, if anything, has a name that Orbax gives."""
+    names = (path.name for path in files.children(folder))
+    return all(name in _ORBAX_FILES or "ocdbt" in name for name in names)
 
 
 def shapes(folder: Path) -> dict[str, Any]:

@@ -41,8 +41,10 @@ def sweep(config: SweepConfig, options: Invocation, say: Callable[[str], None]) 
     preset = str(config.overrides.get("preset") or earlier.get("preset") or "").lower()
     preset = preset or ("accelerator" if engine.accelerated() else "cpu")
     graph = planning.plan(config, preset, options.allow)
+    written = graph.to_json({}, {})  # A hash for each file will about double it.
+    files.require_readable(files.path_of("plan.json"), written, 2 * len(json.dumps(written)))
     if options.dry_run:
-        return graph.to_json({}, {})
+        return written
     directory = directory or RunDirectory.fresh("sweep")
     trainings = sum(job.kind == "train" for job in graph.jobs)
     engine.open(Ledger(directory.path), trainings)
@@ -74,6 +76,12 @@ def _earlier_plan(directory: RunDirectory) -> dict[str, Any]:
     if (directory.path / "run.json").exists():
         raise UsageError(f"run_dir={directory.path} is a run. A sweep needs a folder of its own.")
     if not (file := directory.path / "plan.json").exists():
+        others = [x for x in ("selection.json", "report") if (directory.path / x).exists()]
+        if others and not (directory.path / "ledger").exists():
+            raise UsageError(
+                f"run_dir={directory.path} has {others[0]}, which a sweep would replace. A sweep"
+                " needs a folder of its own."
+            )
         return {}
     try:
         plan = files.read_document(file)
@@ -103,7 +111,7 @@ def _outcome(graph: Graph, scheduler: Scheduler) -> dict[str, Any]:
     for path in filter(scheduler.hashes.get, reports):
         found = files.read_document(ledger.root / path)["findings"]
         findings.update(kind for _, kind in {(x["member"], x["kind"]) for x in found})
-    selected = []
+    selected, trained = [], [job.id for job in graph.jobs if job.kind == "train"]
     if scheduler.hashes.get("selection.json"):
         selected = files.read_document(ledger.root / "selection.json")["selected"]
     return {
@@ -114,6 +122,7 @@ def _outcome(graph: Graph, scheduler: Scheduler) -> dict[str, Any]:
             {"id": job_id, "error": error, "log": str(ledger.log(job_id))}
             for job_id, error in sorted(scheduler.errors.items())
         ],
+        "retrained": list(filter(None, map(ledger.take_notice, trained))),
         "findings": dict(sorted(findings.items())),
         "selected": selected,
         "report": scheduler.hashes.get("report") and str(ledger.root / "report/report.html"),

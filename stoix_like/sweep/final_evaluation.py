@@ -13,6 +13,7 @@ from stoix_like.core.system import Mode
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
 from stoix_like.platform import compilation, patches
+from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.runtime.evaluator import EpisodeScores
 from stoix_like.storage import checkpoints, files
 from stoix_like.storage.run_directory import RunDirectory
@@ -32,7 +33,7 @@ def evaluate(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> di
     `settings` are those of the evaluation job, and `allowed` names the user's modules that may be
     imported.
     """
-    members = population.members_in(run.read_config() or {})
+    members = population.members_in(saved_settings(run).values or {})
     diverged = {x["member"] for x in (run.read_info() or {})["diverged"]}
     living = [index for index in range(len(members)) if index not in diverged]
     if run.member(0).path.exists():

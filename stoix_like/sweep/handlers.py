@@ -1,10 +1,11 @@
 """What each kind of job does. Imports are local, so that a job loads only what it needs."""
 
+import collections
 from collections.abc import Sequence
 
-from stoix_like.core.errors import Diverged, UsageError
+from stoix_like.core.errors import CheckpointsLost, Diverged, Unreadable, UsageError
 from stoix_like.storage import files, metrics
-from stoix_like.storage.run_directory import RunDirectory
+from stoix_like.storage.run_directory import MAX_EVALUATION_BYTES, RunDirectory
 from stoix_like.sweep.graph import Hashes, Job
 from stoix_like.sweep.ledger import Ledger
 
@@ -21,21 +22,23 @@ def perform(job: Job, ledger: Ledger, inputs: Hashes, allowed: Sequence[str]) ->
     elif job.kind == "evaluate":
         from stoix_like.sweep import final_evaluation
 
-        files.write_json(run.evaluation, final_evaluation.evaluate(run, job.settings, allowed))
+        scores = final_evaluation.evaluate(run, job.settings, allowed)
+        files.write_json(run.evaluation, scores, MAX_EVALUATION_BYTES)
     elif job.kind == "diagnose":
         from stoix_like.report import diagnosis, results
 
         files.write_json(run.failure_report, diagnosis.failure_report(results.of_run(run)))
     elif job.kind == "select":
-        from stoix_like.report import results, selection
+        from stoix_like.report import distinctions, results, selection
 
         spellings = files.read_document(ledger.root / "plan.json")["spellings"]
-        chosen = selection.to_json(results.collect([ledger.root]), ledger.root, spellings)
+        found, _ = distinctions.distinguished(results.collect([ledger.root]))
+        chosen = selection.to_json(found, ledger.root, spellings)
         files.write_json(ledger.root / "selection.json", chosen)
     else:
         from stoix_like.report import writing
 
-        writing.write([ledger.root], ledger.root / "report", job.settings["bounds"])
+        writing.write([ledger.root], ledger.root / "report", job.settings["bounds"], owned=True)
 
 
 def _train(
@@ -45,7 +48,6 @@ def _train(
     from stoix_like.config import catalogue
     from stoix_like.core.settings import nest_keys
     from stoix_like.experiment.run import train
-    from stoix_like.storage.trees import Unreadable
 
     settings = job.settings
     job_keys = {"env.name": settings["env"], "seeds": settings["seeds"], "run_dir": str(run.path)}
@@ -53,19 +55,21 @@ def _train(
     grid = {f"grid.{key}": values for key, values in settings["grid"].items()}
     overrides = nest_keys(settings["overrides"] | settings["point"] | grid | job_keys)
     if damage := _damage(job, ledger, run, recorded):
-        print(f"{damage} The run is kept as {ledger.set_aside(run.path)}, and starts again.")
+        print(ledger.set_aside(job, run.path, damage))
     ledger.forget(job)
     try:
         train(catalogue.find_system(settings["system"]), overrides, owns_process=True)
     except Diverged as error:  # Divergence is a result, which the diagnosis job reports.
         print(error)
-    except Unreadable as error:
-        print(f"{error}\nThe run is kept as {ledger.set_aside(run.path)}, and starts again.")
+    except (Unreadable, CheckpointsLost) as error:
+        print(ledger.set_aside(job, run.path, str(error).partition("Nothing was")[0].strip()))
         _train(job, ledger, run, None, allowed)
 
 
 def _damage(job: Job, ledger: Ledger, run: RunDirectory, recorded: Hashes | None) -> str | None:
     """Why the run cannot be resumed, or None. Resuming deals with damaged checkpoints itself."""
+    from stoix_like.policies.readers.settings import saved_settings
+
     if not run.path.exists():
         return None
     now = ledger.hashes(job.outputs) if recorded else {}
@@ -73,8 +77,8 @@ def _damage(job: Job, ledger: Ledger, run: RunDirectory, recorded: Hashes | None
         if not path.endswith("/checkpoints"):
             return f"{path} has changed since it was written."
     try:
-        run.read_config()
-        metrics.read_lines(run.metrics)
+        saved_settings(run)
+        collections.deque(metrics.iter_lines(run.metrics), maxlen=0)
     except UsageError as error:
         return str(error)
     return None

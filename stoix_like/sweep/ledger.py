@@ -80,11 +80,23 @@ class Ledger:
         """The current hash of each of these files or folders."""
         return {path: sha256(self.root / path) for path in paths}
 
-    def set_aside(self, path: Path) -> Path:
-        """Moves a run into `damaged/`, where nothing ever deletes it, and returns its new path."""
+    def set_aside(self, job: Job, path: Path, cause: str) -> str:
+        """Moves a job's run into `damaged/`, where nothing deletes it, and returns a notice."""
         damaged = files.make_folder(self.root / "damaged")
         places = (damaged / f"{path.name}-{number}" for number in itertools.count(1))
-        return path.rename(next(place for place in places if not place.exists()))
+        place = next(place for place in places if not place.exists())
+        notice = f"{cause} The run is kept as {place.relative_to(self.root)}, and starts again."
+        files.write_atomic(self.folder(job.id) / "notice.txt", notice + "\n")
+        path.rename(place)
+        return notice
+
+    def take_notice(self, job_id: str) -> str | None:
+        """What `set_aside` has said of a job since this was last asked."""
+        if not (file := self.folder(job_id) / "notice.txt").exists():
+            return None
+        notice = file.read_text().strip()
+        file.unlink()
+        return notice
 
 
 def sha256(path: Path) -> str | None:

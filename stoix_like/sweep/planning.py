@@ -29,6 +29,7 @@ from stoix_like.core.settings import (
 from stoix_like.core.suite import same_task
 from stoix_like.core.system import System, SystemConfig
 from stoix_like.report import analysis
+from stoix_like.storage.run_directory import MAX_RETURNS
 from stoix_like.sweep.graph import Graph, Job, Kind, Resource, digest
 from stoix_like.sweep.settings import MAX_JOBS, Rule, SweepConfig
 
@@ -81,6 +82,11 @@ def _jobs_of(population: Population, config: SweepConfig) -> list[Job]:
     label = re.sub(r"[^a-z0-9_]+", "-", f"{population.system}-{population.env}".lower())[:80]
     name = f"{label}-{digest(settings)[:10]}"
     run, members = f"runs/{name}", len(seeds) * math.prod(map(len, population.grid.values()))
+    if members * config.evaluation.episodes > MAX_RETURNS:
+        raise UsageError(
+            f"{members:,} members with evaluation.episodes={config.evaluation.episodes} are more"
+            f" than the {MAX_RETURNS:,} returns that a run can record. Lower that, or max_members."
+        )
     final = {"system": population.system, **dataclasses.asdict(config.evaluation)}
     final["search"] &= population.searches
     documents = [f"{run}/{x}" for x in ("config.yaml", "run.json", "metrics.jsonl")]

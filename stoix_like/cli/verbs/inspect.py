@@ -11,7 +11,7 @@ from stoix_like.core.settings import setting
 from stoix_like.platform import cpu
 from stoix_like.policies.readers import opening
 from stoix_like.policies.request import Request
-from stoix_like.storage import checkpoints, inspection, metrics
+from stoix_like.storage import checkpoints, inspection, progress
 from stoix_like.storage.run_directory import RunDirectory
 
 PATHS = "PATH"
@@ -35,9 +35,9 @@ def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[s
         raise UsageError(f"each member has its own checkpoints: inspect {directory.member(0).path}")
     if directory.read_info() is not None:
         path, steps = directory.checkpoints, checkpoints.saved_steps(directory.checkpoints)
-        best = checkpoints.best_step(steps, metrics.read_lines(directory.metrics))
+        best = checkpoints.best_step(path, directory.metrics) if options.checkpoint else None
         path /= str(request.choose_step(directory.path, steps, best) or steps[-1])
-    elif steps := [x for x in checkpoints.steps_in(path) if (path / str(x)).is_dir()]:
+    elif steps := [x for x in progress.steps_in(path) if (path / str(x)).is_dir()]:
         path /= str(request.choose_step(path, steps, None) or steps[-1])
     else:
         request.refuse_choice(path, None)

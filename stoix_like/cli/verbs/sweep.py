@@ -1,10 +1,9 @@
 """`stoix-like sweep` runs or resumes the benchmark that a file describes."""
 
-import sys
 from dataclasses import dataclass, fields
 from typing import Any
 
-from stoix_like.platform.terminal import Console, score
+from stoix_like.platform.terminal import Console, score, tell
 from stoix_like.report.results import in_words
 from stoix_like.sweep import coordinator, settings
 from stoix_like.sweep.settings import Invocation, SweepConfig
@@ -22,7 +21,7 @@ def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[s
     """Runs the sweep. Its result has an `error` if a job failed or a member diverged."""
     own = ["json", *(field.name for field in fields(Invocation))]
     config = settings.read(paths[0], {key: x for key, x in overrides.items() if key not in own})
-    result = coordinator.sweep(config, options, lambda x: print(x, file=sys.stderr, flush=True))
+    result = coordinator.sweep(config, options, tell)
     faults = [] if options.dry_run else _faults(result)
     return result | {"notes": [], "error": " ".join(faults) or None}
 
@@ -35,7 +34,8 @@ def show(result: dict[str, Any]) -> None:
     counts = ", ".join(f"{count:,} {status}" for status, count in result["counts"].items() if count)
     found = ", ".join(f"{kind} in {count:,}" for kind, count in result["findings"].items())
     best = (
-        f"{x['system']} on {x['env']}: {score(x['score'])}"
+        f"{x['system']} on {x['env']} {in_words(x.get('env_kwargs', {}))}".rstrip()
+        + f": {score(x['score'])}"
         + f" with {in_words(x['settings'])}" * bool(x["settings"])
         for x in result["selected"]
     )
@@ -43,6 +43,7 @@ def show(result: dict[str, Any]) -> None:
     rows = {
         "jobs": counts,
         "failed": _abridged(failed),
+        "retrained": _abridged(result["retrained"]),
         "diagnosed": found and f"{found} (members; see each run's failure_report.json)",
         "selected": _abridged(list(best)),
         "report": result["report"],

@@ -24,7 +24,7 @@ class Ending(NamedTuple):
 
     status: str  # "finished", "interrupted" or "failed"
     message: str  # The same in a sentence.
-    lines: list[Line]  # All of metrics.jsonl.
+    lines: list[Line]  # Of metrics.jsonl: all, or of a long one `metrics.sample`.
     brief: bool = False  # Whether slow work should be skipped, as time is short or nothing is new.
 
 

@@ -2,7 +2,6 @@
 
 import shlex
 import statistics
-import sys
 
 from stoix_like.core import spaces, user_code
 from stoix_like.core.settings import settings_with
@@ -11,7 +10,7 @@ from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
 from stoix_like.platform import hosts
 from stoix_like.platform.costs import size_in_bytes
 from stoix_like.platform.placement import learners
-from stoix_like.platform.terminal import Console, score
+from stoix_like.platform.terminal import Console, score, tell
 from stoix_like.storage import metrics
 from stoix_like.storage.metrics import Line
 
@@ -44,7 +43,7 @@ class ConsoleCallback(Callback):
 
     def on_warning(self, text: str) -> None:
         """Prints it on standard error, even with `log.console=false`."""
-        print(f"warning: {text}", file=sys.stderr, flush=True)
+        tell(f"warning: {text}")
 
     def on_stop(self) -> None:
         """Removes the bar."""
@@ -58,7 +57,7 @@ class ConsoleCallback(Callback):
 def overview(experiment: Experiment) -> dict[str, str]:
     """The rows of the table that describes a run's set-up."""
     config, spec, network = experiment.config, experiment.task.spec, experiment.config.network
-    task = [f"observations {spaces.in_words(spec.observations)}", f"actions {spec.actions}"]
+    task = [f"{x} {spaces.in_words(getattr(spec, x))}" for x in ("observations", "actions")]
     task += [f"time limit {spec.time_limit:,}"] if spec.time_limit else []
     task += [f"{spec.backend} back end"] if spec.backend else []
     sizes = settings_with(config, "split").items()
@@ -90,6 +89,14 @@ def _summary(context: RunContext, ending: Ending) -> dict[str, str]:
     if evaluations:
         describe = _of_members if experiment.members[1:] else _of_one
         table["return"] = describe(experiment, evaluations)
+        latest = [own[-1] for own in metrics.by_member(evaluations).values()]
+        if capped := sum(line.get("eval/unfinished", 0) for line in latest):
+            cap = experiment.evaluator.cap
+            table["unfinished"] = (
+                f"{capped:,} of those episodes hit the cap of {cap:,} steps (eval.max_steps)"
+            )
+    if any("train/unstable_episodes" in line for line in ending.lines):
+        table["unstable"] = "some episodes ended in NaN: see train/unstable_episodes"
     if steps := checkpoints.saved_steps(directory.checkpoints):
         table["checkpoint"] = str(directory.checkpoints / str(steps[-1]))
     if directory.curve.exists():
@@ -115,7 +122,7 @@ def _evaluate_command(experiment: Experiment, python: str, path: str) -> str:
 def _of_one(experiment: Experiment, evaluations: list[Line]) -> str:
     returns = metrics.evaluation_returns(evaluations)
     last, best = max(returns), max(returns, key=lambda step: (returns[step], step))
-    episodes = f"{evaluations[-1]['eval/episodes']} episodes{experiment.evaluation_note}"
+    episodes = f"{evaluations[-1].get('eval/episodes')} episodes{experiment.evaluation_note}"
     text = f"{score(returns[last])} over {episodes}"
     return text if best == last else f"{text} (best: {score(returns[best])} at step {best:,})"
 

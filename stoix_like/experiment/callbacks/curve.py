@@ -59,7 +59,9 @@ def draw(lines: list[Line], title: str, unit: str, points: dict[str, list[int]])
 
 def _draw_one(axes: "Axes", lines: list[Line]) -> None:
     def column(name: str, where: str) -> list[float]:
-        return [line[name] for line in lines if line.get(where) is not None]
+        return [
+            line[name if name in line else where] for line in lines if line.get(where) is not None
+        ]
 
     training, evaluation = "training", "evaluation"
     if searched := column("eval/search", "eval/search"):

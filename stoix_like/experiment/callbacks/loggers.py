@@ -1,20 +1,86 @@
-"""Optional copies of the metrics, for TensorBoard and for Weights & Biases."""
+"""Optional copies of the metrics, for TensorBoard and for Weights & Biases.
 
+Each logger works in a thread of its own, so that none can stop a run or hold it up.
+"""
+
+import concurrent.futures
 import dataclasses
+import queue
+import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 from stoix_like.config.schema import RunConfig
-from stoix_like.core.errors import UsageError
+from stoix_like.core.errors import UsageError, first_line
 from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
+from stoix_like.platform.signals import POLL_SECONDS, in_background
+from stoix_like.storage import files
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
 
+MAX_WAITING = 20_000  # Lines that a logger may fall behind by, before it is given up.
+PATIENCE = 20.0  # Seconds for which a run waits for a logger, at its start and at its end.
+HURRIED_PATIENCE = 3.0  # At the end of a run that has been told to stop.
 
-def loggers_for(context: RunContext) -> list[Callback]:
-    """The loggers that the `log.*` settings ask for."""
+
+def loggers_for(context: RunContext, warn: Callable[[str], None]) -> list[Callback]:
+    """The loggers that the `log.*` settings ask for. `warn` is told if one is given up."""
     config = context.experiment.config
-    asked = {TensorBoardLogger: config.log.tensorboard, WandbLogger: config.log.wandb}
-    return [logger(config, context.directory) for logger, wanted in asked.items() if wanted]
+    kinds = {"tensorboard": TensorBoardLogger, "wandb": WandbLogger}
+    return [
+        Detached(kind(config, context.directory), f"log.{name}", warn)
+        for name, kind in kinds.items()
+        if getattr(config.log, name)
+    ]
+
+
+class Detached(Callback):
+    """Passes a run's start, lines and end to a logger's thread, until that fails or lags."""
+
+    def __init__(self, logger: Callback, name: str, warn: Callable[[str], None]) -> None:
+        self._logger, self._name, self._warn = logger, name, warn
+        self._events: queue.SimpleQueue[Line | Ending] = queue.SimpleQueue()
+        self._thread: concurrent.futures.Future | None = None  # None unless it is at work.
+
+    def on_start(self, step: int) -> None:
+        """Waits a little for the logger to open, so that a missing account is told at once."""
+        opened = threading.Event()
+        self._thread = thread = in_background(lambda: self._serve(step, opened))
+        deadline = time.monotonic() + PATIENCE
+        while not (opened.wait(POLL_SECONDS) or thread.done() or time.monotonic() > deadline):
+            pass
+        if thread.done() and isinstance(error := thread.exception(), UsageError):
+            self._thread = None
+            raise error
+
+    def on_metrics(self, line: Line) -> None:
+        """Queues the line."""
+        if self._thread and (self._thread.done() or self._events.qsize() > MAX_WAITING):
+            self._give_up()
+        if self._thread:
+            self._events.put(line)
+
+    def on_end(self, ending: Ending) -> None:
+        """Waits a little for the logger to finish."""
+        if self._thread:
+            self._events.put(ending)
+            concurrent.futures.wait([self._thread], HURRIED_PATIENCE if ending.brief else PATIENCE)
+            if not self._thread.done() or self._thread.exception():
+                self._give_up()
+
+    def _serve(self, step: int, opened: threading.Event) -> None:
+        self._logger.on_start(step)
+        opened.set()
+        while not isinstance(event := self._events.get(), Ending):
+            self._logger.on_metrics(event)
+        self._logger.on_end(event)
+
+    def _give_up(self) -> None:
+        thread, self._thread = self._thread, None
+        error = thread.exception() if thread and thread.done() else None
+        cause = first_line(error) if error else "it does not respond"
+        self._warn(f"{self._name} has stopped: {cause}. metrics.jsonl still gets every line.")
 
 
 @dataclasses.dataclass
@@ -25,24 +91,34 @@ class _Logger(Callback):
 
 
 class TensorBoardLogger(_Logger):
-    """Writes to `tensorboard/` in the run directory."""
+    """Writes to `tensorboard/`. It avoids `SummaryWriter`, whose thread hides a failed write."""
 
     def on_start(self, step: int) -> None:
         """Opens a new file, which hides what a crashed run wrote after `step`."""
-        from tensorboardX import SummaryWriter
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
 
-        folder = str(self.directory.path / "tensorboard")
-        self._writer = SummaryWriter(folder, purge_step=step + 1, flush_secs=5)
+        folder = files.make_folder(self.directory.path / "tensorboard")
+        self._writer = EventsWriter(f"{folder}/events", f".{time.time_ns()}")
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def on_metrics(self, line: Line) -> None:
         """Writes each of the line's numbers as a scalar."""
+        from tensorboardX.summary import scalar
+
         for name, value in _scalars(line).items():
-            self._writer.add_scalar(name, value, line["step"])
+            self._write(line["step"], summary=scalar(name, value))
+        if not files.is_remote(self.directory.path):  # There, a flush would upload the whole file.
+            self._writer.flush()
 
     def on_end(self, ending: Ending) -> None:
         """Closes the file."""
-        if self._writer:
-            self._writer.close()
+        self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
 
 class WandbLogger(_Logger):
@@ -60,7 +136,7 @@ class WandbLogger(_Logger):
                 resume="allow",
                 settings=wandb.Settings(silent=True, console="off"),
             )
-        except wandb.Error as error:
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
             raise UsageError(
                 f"log.wandb=true: {error} To log without an account, set WANDB_MODE=offline."
             ) from error
@@ -73,8 +149,7 @@ class WandbLogger(_Logger):
 
     def on_end(self, ending: Ending) -> None:
         """Finishes the W&B run, with an exit code of 0 only if this run has finished."""
-        if self._writer:
-            self._writer.finish(exit_code=0 if ending.status == "finished" else 1)
+        self._writer.finish(exit_code=0 if ending.status == "finished" else 1)
 
 
 def _scalars(line: Line) -> dict[str, float]:

@@ -15,6 +15,7 @@ from jax.extend.core import Literal
 from onnx import helper, numpy_helper
 
 from stoix_like.core.errors import UsageError
+from stoix_like.policies.export.exports import PRODUCER
 
 OPSET, IR_VERSION = 18, 8
 
@@ -29,23 +30,30 @@ _REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint")
 
 
-def translate(function: Callable, inputs: Mapping[str, Any], about: str) -> onnx.ModelProto:
+def translate(
+    function: Callable, inputs: Mapping[str, Any], about: str, kinds: Mapping[str, Any] = {}
+) -> onnx.ModelProto:
     """Traces a function, and returns it as a checked ONNX model.
 
     Args:
         function: From a dictionary of arrays [batch, ...] to another.
         inputs: The shapes and dtypes of its inputs, whose first axis is the symbol `batch`.
         about: The model's description.
+        kinds: By name, the spaces of outputs. Each gets its space's dtype and keeps to its bounds.
     """
     traced, outputs = jax.make_jaxpr(function, return_shape=True)(inputs)
     graph = _Graph(next(iter(inputs)))
     results = graph.run(traced, sorted(inputs))
     for name, result in zip(sorted(outputs), results, strict=True):
+        result = graph.within(result, kinds[name]) if name in kinds else result
         graph.nodes.append(helper.make_node("Identity", [result], [name]))
+
+    def type_of(name: str, array: Any) -> int:
+        return _exact_type(kinds[name].dtype) if name in kinds else _type(array.dtype)
 
     def declared(arrays: Mapping[str, Any]) -> list[onnx.ValueInfoProto]:
         return [
-            helper.make_tensor_value_info(name, _type(x.dtype), ["batch", *x.shape[1:]])
+            helper.make_tensor_value_info(name, type_of(name, x), ["batch", *x.shape[1:]])
             for name, x in sorted(arrays.items(), key=lambda item: "memory" in item[0])
         ]
 
@@ -53,7 +61,7 @@ def translate(function: Callable, inputs: Mapping[str, Any], about: str) -> onnx
     body = helper.make_graph(graph.nodes, "policy", *signature, graph.values)
     opsets = [helper.make_opsetid("", OPSET)]
     model = helper.make_model(body, opset_imports=opsets, doc_string=about)
-    model.ir_version, model.producer_name = IR_VERSION, "stoix-like"
+    model.ir_version, model.producer_name = IR_VERSION, PRODUCER
     onnx.checker.check_model(model, full_check=True)
     return model
 
@@ -114,6 +122,17 @@ class _Graph:
         array = np.asarray(value).astype(helper.tensor_dtype_to_np_dtype(_type(dtype)))
         self.values.append(numpy_helper.from_array(array, f"constant_{len(self.values)}"))
         return self.values[-1].name
+
+    def within(self, x: str, space: Any) -> str:
+        """Casts to a space's dtype. Bounds that float32 has rounded are applied again, exactly."""
+        if hasattr(space, "low") and space.dtype != "float32":
+            wide = np.int64 if space.low.dtype.kind in "iu" else np.float64
+            most = np.iinfo(np.int64).max if space.dtype == "uint64" else None
+            low, high = (
+                self.constant(np.clip(b, None, most), wide) for b in (space.low, space.high)
+            )
+            x = self.op("Min", self.op("Max", self.op("Cast", x, to=_type(wide)), low), high)
+        return self.op("Cast", x, to=_exact_type(space.dtype))
 
     def indices(self, values: Sequence[int]) -> str:
         """Adds a constant vector of int64."""
@@ -243,4 +262,8 @@ def _batch_of(size: Any) -> Any:
 
 def _type(dtype: Any) -> int:
     dtype = np.dtype(dtype)
-    return helper.np_dtype_to_tensor_dtype(np.dtype(np.int64) if dtype.kind == "i" else dtype)
+    return _exact_type(np.int64 if dtype.kind == "i" else dtype)
+
+
+def _exact_type(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -83,4 +83,6 @@ def _chosen_env(request: Request, trained: EnvConfig | None, where: object) -> E
     elif trained is None or not same_task(asked.name, trained.name):
         trained = layers.preset_env(asked.name)
     precision = asked.precision or trained.precision
-    return EnvConfig(asked.name or trained.name, trained.kwargs | asked.kwargs, precision)
+    name, kwargs = asked.name or trained.name, trained.kwargs | asked.kwargs
+    most = asked.max_instances or trained.max_instances
+    return EnvConfig(name, kwargs, precision, max_instances=most)

@@ -16,14 +16,14 @@ from stoix_like.core.types import Tree
 from stoix_like.policies.readers import runs
 from stoix_like.policies.request import Request
 from stoix_like.policies.saved import MakeTask, SavedPolicy, fitted
-from stoix_like.storage import checkpoints, files, inspection, trees
+from stoix_like.storage import files, inspection, progress, trees
 
 _PARAMS = ("learner_state", "params")
 
 
 def read(path: Path, request: Request, make_task: MakeTask) -> SavedPolicy:
     """Opens the checkpoint as an SPO agent, with notes of what was inferred or assumed."""
-    if steps := checkpoints.steps_in(path):
+    if steps := progress.steps_in(path):
         path /= str(request.choose_step(path, steps, best=None) or steps[-1])
     folder = _learner_state(path)
     names = (files.absolute(folder).name, files.absolute(folder).parent.name)

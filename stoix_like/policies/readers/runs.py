@@ -1,7 +1,6 @@
 """Reads the policy in one of our own runs or checkpoints. Only the parameters are loaded."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,15 +10,17 @@ from stoix_like.config import catalogue, layers, population
 from stoix_like.config.schema import RunConfig
 from stoix_like.core import user_code
 from stoix_like.core.environment import EnvSpec
-from stoix_like.core.errors import UsageError
+from stoix_like.core.errors import Unreadable, UsageError
 from stoix_like.core.settings import settings_with
 from stoix_like.core.system import Mode, System
 from stoix_like.networks.statistics import Normaliser
+from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.policies.request import Request
 from stoix_like.policies.saved import SavedNetwork, SavedPolicy
 from stoix_like.rl.actor_critic import ActorCritic
 from stoix_like.rl.params import Params
-from stoix_like.storage import checkpoints, files, metrics
+from stoix_like.storage import checkpoints, files
+from stoix_like.storage.progress import read_progress
 from stoix_like.storage.run_directory import RunDirectory
 
 
@@ -35,14 +36,16 @@ def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
     """Opens the requested checkpoint of a run, by default the newest that is not damaged."""
     if directory.member(0).path.exists():
         return _read_member(directory, request)
-    settings, steps = directory.read_config(), checkpoints.saved_steps(directory.checkpoints)
-    lines = metrics.read_lines(directory.metrics) if request.checkpoint else []
-    if step := request.choose_step(directory.path, steps, checkpoints.best_step(steps, lines)):
-        return _read(directory.checkpoints / str(step), settings, request)
-    saved, faults = checkpoints.newest_readable(
-        directory.checkpoints, lambda checkpoint: _read(checkpoint, settings, request)
-    )
-    notes = (f"{fault}. Step {saved.step} is used instead." for fault in faults.values())
+    folder, steps = directory.checkpoints, checkpoints.saved_steps(directory.checkpoints)
+    asks_for_best = (request.checkpoint or "").lower() == "best"
+    best = checkpoints.best_step(folder, directory.metrics) if asks_for_best else None
+    faults: dict[int, str] = {}
+    if step := request.choose_step(directory.path, steps, best):
+        saved = _read(folder / str(step), request)
+    else:
+        saved, faults = checkpoints.newest_readable(folder, lambda x: _read(x, request))
+    notes = [f"{fault}. Step {saved.step} is used instead." for fault in faults.values()]
+    notes += saved_settings(directory).warnings
     return dataclasses.replace(saved, notes=(*notes, *saved.notes))
 
 
@@ -60,11 +63,11 @@ def _member_note(request: Request, count: int) -> tuple[str, ...]:
 
 
 def read_checkpoint(path: Path, request: Request) -> SavedPolicy:
-    """Opens one checkpoint. If it was copied out of its run, its own settings are used."""
-    run = _run_around(path)
-    saved = _read(path, run.read_config() if run else None, request)
+    """Opens one checkpoint, which may have been copied out of its run."""
+    saved, run = _read(path, request), _run_around(path)
     request.refuse_choice(path, saved.step)
-    return saved
+    notes = saved_settings(run).warnings if run else ()
+    return dataclasses.replace(saved, notes=(*notes, *saved.notes))
 
 
 def network_of(system: System, config: RunConfig, params: Params) -> SavedNetwork | None:
@@ -92,13 +95,13 @@ def _run_around(checkpoint: Path) -> RunDirectory | None:
     return RunDirectory(run) if inside and (run / "run.json").exists() else None
 
 
-def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -> SavedPolicy:
-    """Rebuilds the system from the settings, and restores the chosen member's parameters."""
+def _read(checkpoint: Path, request: Request) -> SavedPolicy:
+    """Rebuilds the system from its own settings, and restores the chosen member's parameters."""
     request.refuse_network(checkpoint)
-    progress = checkpoints.read_progress(checkpoint)
-    with files.reraise_as(f"{checkpoint} does not describe its run", UsageError):
+    progress = read_progress(checkpoint)
+    with files.reraise_as(f"{checkpoint} does not describe its run", Unreadable):
         name, spec = str(progress["system"]), EnvSpec.from_json(progress["spec"])
-        settings = settings or dict(progress["config"])
+        settings = dict(progress["config"])
     user_code.require_allowed([name], request.allow, checkpoint)
     kind = catalogue.find_system(name)
     config = layers.parse_run(kind, settings, {"system": request.search_settings(kind)})
@@ -114,12 +117,12 @@ def _read(checkpoint: Path, settings: dict[str, Any] | None, request: Request) -
     config = population.alone(config, members[index]._replace(floats=own))
     system = kind(config.system, config.network, spec, config.num_envs)
     shapes = jax.eval_shape(system.init, np.zeros(2, np.uint32)).params
-    if isinstance(shapes, Params) and not request.ema:
-        shapes = shapes._replace(ema_ac_params=None)
     axis = (len(members),) if members[1:] else ()  # A population's leading axis.
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axis + x.shape, x.dtype), shapes)
     params = checkpoints.restore(checkpoint, {"params": shapes})["params"]
     params = jax.tree.map(lambda x: np.array(x[index]), params) if axis else params
+    if isinstance(params, Params) and not request.ema:
+        params = params._replace(ema_ac_params=None)
     return SavedPolicy(
         system,
         params,

@@ -18,7 +18,7 @@ from stoix_like.networks.stoix import class_name
 from stoix_like.policies import saved
 from stoix_like.policies.request import Request
 from stoix_like.policies.saved import MakeTask, SavedNetwork, SavedPolicy
-from stoix_like.storage import checkpoints, files, trees
+from stoix_like.storage import files, progress, trees
 
 _CONFIGS = ("metadata/_ROOT_METADATA", "metadata/metadata")  # Orbax's versions differ.
 _ACTORS = (("actor_params", "online"), ("actor_params",), ("online",))  # Systems differ.
@@ -80,14 +80,14 @@ def _step(root: Path, path: Path, request: Request) -> int:
             raise UsageError(f"{path} is not a checkpoint. Its steps are in {root}.")
         request.refuse_choice(path, int(inner[0]))
         return int(inner[0])
-    steps = checkpoints.steps_in(root)
+    steps = progress.steps_in(root)
     scores = {step: root / str(step) / "metrics/metrics" for step in steps}
     returns = {
         step: files.read_document(file).get("episode_return", -np.inf)
         for step, file in scores.items()
         if file.exists()
     }
-    best = next(iter(checkpoints.best_first(steps, returns)), None)
+    best = max(returns, key=lambda step: (returns[step], step), default=None)
     return request.choose_step(root, steps, best) or steps[-1]
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
+from stoix_like.core.actions import decode_action
 from stoix_like.core.collectives import AXIS
-from stoix_like.core.encoding import decode_action
 from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.platform import placement

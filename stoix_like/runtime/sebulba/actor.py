@@ -54,7 +54,8 @@ def dummy_step(obs: Observation, extras: Tree) -> Rollout:
     """One step [B] with the shapes and dtypes that an actor produces, to compile for."""
     count = len(obs.step_count)
     real, flag = np.zeros(count, np.float32), np.zeros(count, bool)
-    info = EpisodeMetrics._make((real, np.zeros(count, np.int32), flag, np.zeros(count, np.int8)))
+    flags = (flag, np.zeros(count, np.int8), flag)
+    info = EpisodeMetrics._make((real, np.zeros(count, np.int32), *flags))
     return Rollout._make((obs, extras, real, flag, flag, obs, info))
 
 
@@ -112,10 +113,17 @@ class Actor:
         self._stopping = True
         self._inbox.put_nowait(None)
 
-    def close(self) -> None:
-        """Closes the environments, after `stop`. A thread that is stuck in one is left behind."""
-        concurrent.futures.wait([self._thread], CLOSING_SECONDS)
-        self._pool.close()
+    def close(self, patient: bool = False) -> None:
+        """Closes the environments, after `stop`.
+
+        A thread that is still in one is left behind, or if `patient` awaited until the timeout.
+        """
+        try:
+            if patient:
+                self._pool.watch(self._thread)
+            concurrent.futures.wait([self._thread], CLOSING_SECONDS)
+        finally:
+            self._pool.close(patient)
 
     def _run(self) -> None:
         self._restore()
@@ -139,7 +147,8 @@ class Actor:
         action, extras, memory = jax.tree.map(np.asarray, self._act(params, *fixed, step, obs))
         after = episodes.step(self._all, action, memory)
         ended: Any = after.terminated | after.truncated
-        info = EpisodeMetrics._make((episodes.score, after.obs.step_count, ended, after.success))
+        flags = (ended, after.success, after.unstable)
+        info = EpisodeMetrics._make((episodes.score, after.obs.step_count, *flags))
         if ended.any():
             self._episode = self._episode + ended
             self._begin(np.flatnonzero(ended))

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from stoix_like.core import spaces
-from stoix_like.core.encoding import action_dtype, decode_action, encode_observation
+from stoix_like.core.actions import decode_action
+from stoix_like.core.encoding import encode_observation, stabilised
 from stoix_like.core.environment import EnvSpec
 from stoix_like.core.types import Observation, Tree
 
@@ -22,7 +23,8 @@ class Stepped(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     success: np.ndarray
-    action: np.ndarray  # In the task's own units.
+    unstable: np.ndarray
+    action: Tree  # In the task's own units.
 
 
 def episode_seed(*entropy: int) -> int:
@@ -47,7 +49,6 @@ class HostEpisodes:
     def __init__(self, call: Call, spec: EnvSpec, blank: Observation) -> None:
         self._call, self._spec, self._blank_memory = call, spec, blank.memory
         self._paths = [path for path, _ in spaces.parts(spec.observations)]
-        self._dtype = action_dtype(spec.actions)
         self.obs, self.score = blank, np.zeros(len(blank.step_count), np.float32)
 
     def begin(self, numbers: np.ndarray, seeds: Sequence[int]) -> None:
@@ -62,15 +63,21 @@ class HostEpisodes:
 
         `actions` and `memory` are [B, ...], for the whole batch, as a player gives them.
         """
-        played = decode_action(self._spec.actions, actions[numbers], np).astype(self._dtype)
-        scalars, mask, *parts = self._call("step", numbers, played)
+        played = decode_action(self._spec.actions, actions[numbers], np)
+        each = played
+        if not isinstance(played, np.ndarray):
+            each = np.fromiter((_take(played, x) for x in range(len(numbers))), object)
+        scalars, mask, *parts = self._call("step", numbers, each)
         reward, terminated, truncated, success = scalars.T
         obs = self._encoded(parts, mask, np.asarray(self.obs.step_count)[numbers] + 1)
+        obs, reward, unstable = stabilised(obs, reward, terminated + truncated > 0, np)
         obs = obs._replace(memory=_take(memory, numbers))
         self._update(numbers, obs, self.score[numbers] + reward)
-        terminated = terminated > 0
+        terminated = (terminated > 0) | unstable
         truncated = (truncated > 0) & ~terminated
-        return Stepped(obs, reward, terminated, truncated, success.astype(np.int8), played)
+        return Stepped(
+            obs, reward, terminated, truncated, success.astype(np.int8), unstable, played
+        )
 
     def _encoded(self, parts: list[np.ndarray], mask: np.ndarray, count: Tree) -> Observation:
         by_path = dict(zip(self._paths, parts, strict=True))
@@ -87,5 +94,5 @@ class HostEpisodes:
         self.obs, self.score = obs, score
 
 
-def _take(tree: Tree, numbers: np.ndarray) -> Tree:
+def _take(tree: Tree, numbers: np.ndarray | int) -> Tree:
     return tree and jax.tree.map(lambda x: np.asarray(x)[numbers], tree)

@@ -1,6 +1,5 @@
 """Scores a policy in environments that are not written in JAX."""
 
-import concurrent.futures
 import contextlib
 import dataclasses
 import operator
@@ -16,7 +15,7 @@ from stoix_like.config.schema import ActorsConfig
 from stoix_like.core.environment import HostTask
 from stoix_like.core.types import Observation, Tree
 from stoix_like.platform import hosts
-from stoix_like.platform.signals import POLL_SECONDS, in_background
+from stoix_like.platform.signals import in_background
 from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions, Video
 from stoix_like.runtime.population import Floats
 from stoix_like.runtime.sebulba.episodes import HostEpisodes, Stepped, dummy_batch, episode_seed
@@ -27,14 +26,14 @@ SLOTS = 16  # Episodes that are played side by side. Fixed, as rounding depends 
 
 @dataclass
 class SebulbaEvaluator(Evaluator):
-    """Plays episodes in environments of its own, which it keeps between evaluations."""
+    """Plays episodes in environments of its own. It keeps them unless their number is limited."""
 
     task: HostTask
     actors: ActorsConfig
 
     def __post_init__(self) -> None:
-        workers = worker_count(self.task, self.actors, min(SLOTS, self.episodes))
-        self._pool = Pool(self.task, workers, self.actors.timeout)
+        self._slots = min(SLOTS, self.episodes, self.task.max_instances or SLOTS)
+        self._pool = self._new_pool()
         self._device = jax.sharding.SingleDeviceSharding(self.mesh.local_devices[0])
         self._blank = dummy_batch(self.task.spec, jax.eval_shape(self.player.blank_memory), SLOTS)
 
@@ -52,10 +51,11 @@ class SebulbaEvaluator(Evaluator):
         All processes return process 0's scores, as a task need not give each the same episodes.
         """
         params = hosts.local(params)
-        played = in_background(lambda: self._play_all(program, params, seed))
-        while not concurrent.futures.wait([played], POLL_SECONDS).done:
-            self._pool.note_waiting(POLL_SECONDS)
-        return jax.tree.map(lambda x: x[0], hosts.all_gather_arrays(played.result()))
+        scores = self._pool.watch(in_background(lambda: self._play_all(program, params, seed)))
+        if self.task.max_instances:
+            self._pool.close(patient=True)
+            self._pool = self._new_pool()
+        return jax.tree.map(lambda x: x[0], hosts.all_gather_arrays(scores))
 
     def watch(self, program: Compiled, params: Tree, seed: int) -> Video:
         """Plays the first episode in this process, in an environment that can be drawn."""
@@ -84,6 +84,10 @@ class SebulbaEvaluator(Evaluator):
         """Closes the environments and ends their worker processes."""
         self._pool.close()
 
+    def _new_pool(self) -> Pool:
+        workers = worker_count(self.task, self.actors, self._slots)
+        return Pool(self.task, workers, self.actors.timeout)
+
     def _play_all(self, program: Compiled, params: Tree, seed: int) -> EpisodeScores:
         episodes = HostEpisodes(self._pool.call, self.task.spec, self._blank)
         dtypes = (np.float32, np.int32, bool, np.int8)
@@ -107,7 +111,7 @@ class SebulbaEvaluator(Evaluator):
         params, floats = jax.device_put((params, self.player.traced_settings), self._device)
         numbers, live, started = np.zeros(SLOTS, np.uint32), np.zeros(SLOTS, bool), 0
         while live.any() or started < count:
-            if len(free := np.flatnonzero(~live)[: count - started]):
+            if len(free := np.flatnonzero(~live[: self._slots])[: count - started]):
                 numbers[free], live[free] = started + np.arange(len(free)), True
                 started += len(free)
                 episodes.begin(free, [episode_seed(STREAM, seed, x) for x in numbers[free]])

@@ -19,8 +19,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.config.schema import ActorsConfig
+from stoix_like.core.actions import dummy_action
 from stoix_like.core.collectives import AXIS, device_mean
-from stoix_like.core.encoding import dummy_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import TaskError, UsageError
 from stoix_like.core.held_noise import held_key
@@ -125,32 +125,47 @@ class Sebulba(Runtime):
     @contextlib.contextmanager
     def running(self, state: LearnerState, first: int, say: Say) -> Iterator[None]:
         """Starts the actors where `state` left them, and stops them at the end of the block."""
-        threads = self.config.threads
         self._actors: list[Actor] = []
+        self._say = functools.cache(say)
         try:
-            for index, rows in enumerate(np.array_split(self._own, threads)):
-                device = self.acting_devices[index % len(self.acting_devices)]
-                act = functools.partial(self._act, jax.device_put(self.hyperparams.floats, device))
-                workers = min(math.ceil(self._workers / threads), len(rows))
-                pool = Pool(self.task, workers, self.config.timeout)
-                versions = [*state.env_state.lagging_params, state.params]
-                work = self._assignment(state, first, rows)
-                self._actors.append(Actor(work, act, device, pool, versions, say))
+            self._start_actors(state, first)
             with super().running(state, first, say):
                 yield
         finally:
-            actors, self._actors = self._actors, []
+            self._stop_actors()
+
+    def release_environments(self) -> None:
+        """Stops the actors if the task limits its instances. They restart as after a resume."""
+        if self.task.max_instances:
+            self._stop_actors(patient=True)
+
+    def _start_actors(self, state: LearnerState, first: int) -> None:
+        threads = self.config.threads
+        for index, rows in enumerate(np.array_split(self._own, threads)):
+            device = self.acting_devices[index % len(self.acting_devices)]
+            act = functools.partial(self._act, jax.device_put(self.hyperparams.floats, device))
+            workers = min(math.ceil(self._workers / threads), len(rows))
+            pool = Pool(self.task, workers, self.config.timeout)
+            versions = [*state.env_state.lagging_params, state.params]
+            work = self._assignment(state, first, rows)
+            self._actors.append(Actor(work, act, device, pool, versions, self._say))
+
+    def _stop_actors(self, patient: bool = False) -> None:
+        actors, self._actors = self._actors, []
+        with contextlib.ExitStack() as closing:
             for actor in actors:
                 actor.stop()
-            for actor in actors:
-                actor.close()
+                closing.callback(actor.close, patient)
 
     def advance(
         self, program: Compiled, state: LearnerState, first: int, count: int, check: Check = no_op
     ) -> tuple[LearnerState, MetricHistory]:
         """Runs up to `count` iterations. A failure or a metric that is not finite ends it early."""
         history: list[dict[str, Any]] = []
-        hyperparams = jax.device_put(self.hyperparams, placement.replicated(self.mesh))
+        if not self._actors:
+            self._start_actors(state, first)
+        hyperparams, first = self._from_iteration(first)
+        hyperparams = jax.device_put(hyperparams, placement.replicated(self.mesh))
         for iteration in range(first, first + count):
             began = time.monotonic()
             try:
@@ -192,7 +207,7 @@ class Sebulba(Runtime):
     def _with_actors(self, learner: LearnerState, key: np.ndarray) -> LearnerState:
         """Completes a learner's state with that of actors before their first episodes."""
         spec, count = self.task.spec, self.system.num_envs
-        action = jax.eval_shape(lambda: dummy_action(spec))
+        action = jax.eval_shape(lambda: dummy_action(spec.actions))
         steps = min(spec.time_limit or DEFAULT_HISTORY, MAX_HISTORY)
         actors = ActorState(
             lagging_params=(learner.params,) * self.config.lag,
@@ -206,7 +221,10 @@ class Sebulba(Runtime):
     def _assignment(self, state: LearnerState, first: int, rows: np.ndarray) -> Assignment:
         saved, length = state.env_state, self.system.config.rollout_length
         position = EnvPosition(state.timestep.observation, saved.episode, saved.score)
-        own = jax.tree.map(lambda x: x[rows], (self._blank, position, saved.actions))
+        # After an iteration the position is that of this process's environments alone.
+        places = rows - self._own[0] * (len(saved.episode) < self.system.num_envs)
+        blank, history = jax.tree.map(lambda x: x[rows], (self._blank, saved.actions))
+        own = (blank, jax.tree.map(lambda x: x[places], position), history)
         numbers = rows.astype(np.uint32)
         return Assignment(self.task.spec, numbers, saved.key, first * length, length, *own)
 

@@ -1,5 +1,6 @@
 """Runs host environments in this process or in worker processes, and reports their failures."""
 
+import concurrent.futures
 import contextlib
 import multiprocessing
 import os
@@ -7,19 +8,23 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from stoix_like.config.schema import ActorsConfig
 from stoix_like.core import spaces
+from stoix_like.core.encoding import mask_width
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import TaskError, first_line
 from stoix_like.platform import cpu
+from stoix_like.platform.signals import POLL_SECONDS
 from stoix_like.runtime.sebulba import worker
+
+T = TypeVar("T")
 
 CLOSING_SECONDS = 0.5  # How long a worker may take to close its environments before it is killed.
 _DTYPES = {spaces.Numbers: "float32", spaces.Discrete: "int32", spaces.MultiDiscrete: "int32"}
@@ -31,6 +36,10 @@ def worker_count(task: HostTask, config: ActorsConfig, envs: int) -> int:
     The default is one for each core if the task's code could crash the process, and otherwise 0.
     """
     return min(len(cpu.cores()) * task.isolate if config.workers is None else config.workers, envs)
+
+
+class TaskMistake(TaskError):
+    """An environment does not keep to its interface. The message says what to change."""
 
 
 class Pool:
@@ -45,9 +54,10 @@ class Pool:
             (path, part.shape, _DTYPES.get(type(part)) or vars(part)["dtype"])
             for path, part in spaces.parts(spec.observations)
         ]
-        mask_size = spec.actions.size if isinstance(spec.actions, spaces.Discrete) else 0
-        self._recipe = worker.EnvRecipe(task.make, parts, mask_size)
-        self._group, self._count = worker.EnvGroup(self._recipe), workers
+        width = mask_width(spec)
+        other_masks = width > 0 and spec.masked is not None
+        self._recipe = worker.EnvRecipe(task.make, parts, spec.actions, width, other_masks)
+        self._group, self._count = worker.EnvGroup(self._recipe, self._pulse), workers
         self._workers: list[_Worker] = []
         self._starting, self._closed = threading.Lock(), False
         self._busy_with: str | None = None
@@ -55,21 +65,27 @@ class Pool:
 
     def call(self, method: str, numbers: np.ndarray, arguments: Sequence) -> list[np.ndarray]:
         """Runs `EnvGroup.call` wherever the environments are. A failure becomes a `TaskError`."""
-        self._waited, self._busy_with = 0.0, method
-        try:
+        with self._busy(method):
             if not self._count:
                 return self._group.call(method, numbers.tolist(), arguments)
             return self._call_workers(method, numbers, arguments)
-        except _WorkerError as error:
-            raise TaskError(f"env={self._name} failed in {method}: {error}") from None
-        except BaseException as error:  # Some environments call `sys.exit`.
-            cause = worker.described(error)
-            raise TaskError(f"env={self._name} failed in {method}: {cause}") from error
-        finally:
-            self._busy_with = None
+
+    def ask(self, doing: str, name: str, *arguments: Any) -> Any:
+        """Calls any method of the first `EnvGroup`. `doing` names that in a failure."""
+        with self._busy(doing):
+            if not self._count:
+                return getattr(self._group, name)(*arguments)
+            (first := (self._workers or self._start())[0]).send((name, *arguments))
+            return first.receive(self._pulse)
+
+    def watch(self, calls: "concurrent.futures.Future[T]") -> T:
+        """The result of another thread's `calls`, unless an environment hangs."""
+        while not concurrent.futures.wait([calls], POLL_SECONDS).done:
+            self.note_waiting(POLL_SECONDS)
+        return calls.result()
 
     def note_waiting(self, seconds: float) -> None:
-        """Counts time spent waiting for a call, and raises once it passes the timeout.
+        """Counts time spent waiting for one environment, and raises once it passes the timeout.
 
         A clock is not used, as it would also count the time for which the job was suspended.
         """
@@ -80,8 +96,11 @@ class Pool:
                 f" actors.timeout={self._timeout:g} seconds."
             )
 
-    def close(self) -> None:
-        """Closes the environments and ends the workers. During a call it kills them at once."""
+    def close(self, patient: bool = False) -> None:
+        """Closes the environments and ends the workers. During a call it kills them at once.
+
+        If it is `patient`, they have until the timeout to close, as others will then be opened.
+        """
         with self._starting:
             self._closed, workers, self._workers = True, self._workers, []
         idle = self._busy_with is None
@@ -89,18 +108,35 @@ class Pool:
             with contextlib.suppress(OSError):
                 each.connection.send(None)
         for each in workers:
-            each.end(CLOSING_SECONDS * idle)
+            each.end((self._timeout if patient else CLOSING_SECONDS) * idle)
         if idle:
             with contextlib.suppress(Exception):  # Its work is done, or has failed already.
                 self._group.close()
+
+    def _pulse(self) -> None:
+        self._waited = 0.0
+
+    @contextlib.contextmanager
+    def _busy(self, method: str) -> Iterator[None]:
+        self._waited, self._busy_with = 0.0, method
+        try:
+            yield
+        except BaseException as error:  # Some environments call `sys.exit`.
+            relayed = isinstance(error, _WorkerError)
+            text, is_mistake = worker.Failure(*error.args) if relayed else worker.described(error)
+            kind = TaskMistake if is_mistake else TaskError
+            cause = None if relayed else error
+            raise kind(f"env={self._name} failed in {method}: {text}") from cause
+        finally:
+            self._busy_with = None
 
     def _call_workers(self, method: str, numbers: np.ndarray, arguments: Sequence) -> list:
         workers, owners = self._workers or self._start(), numbers % self._count
         owned = (np.flatnonzero(owners == i) for i in range(len(workers)))
         shares = [(each, rows) for each, rows in zip(workers, owned, strict=True) if len(rows)]
         for each, rows in shares:
-            each.send((method, numbers[rows].tolist(), np.asarray(arguments)[rows]))
-        answers = [each.receive() for each, _ in shares]
+            each.send(("call", method, numbers[rows].tolist(), np.asarray(arguments)[rows]))
+        answers = [each.receive(self._pulse) for each, _ in shares]
         order = np.argsort(np.concatenate([rows for _, rows in shares]))
         return [np.concatenate(column)[order] for column in zip(*answers, strict=True)]
 
@@ -121,7 +157,7 @@ class Pool:
 
 
 class _WorkerError(Exception):
-    """A worker process failed, for the reason that the message gives."""
+    """A worker process failed. Its arguments are the fields of a `worker.Failure`."""
 
 
 class _Worker:
@@ -148,22 +184,25 @@ class _Worker:
         with contextlib.suppress(ConnectionError):
             self.connection.send(message)
 
-    def receive(self) -> list[np.ndarray]:
+    def receive(self, pulse: Callable[[], None]) -> Any:
         """Waits for the answer to a call, and raises `_WorkerError` if the worker fails.
 
         The process is polled too, as a child of it could hold the connection open after it died.
         """
         try:
-            while not self.connection.poll(0.5):
-                if self._process.poll() is not None:
+            answer = None
+            while answer is None:
+                if self.connection.poll(0.5):
+                    answer = self.connection.recv()
+                    pulse()
+                elif self._process.poll() is not None:
                     raise EOFError
-            answer = self.connection.recv()
         except (EOFError, OSError):
             code = self._process.wait()
             how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             raise _WorkerError(f"its worker process {how}.") from None
-        if isinstance(answer, str):
-            raise _WorkerError(answer)
+        if isinstance(answer, worker.Failure):
+            raise _WorkerError(*answer)
         return answer
 
     def end(self, patience: float) -> None:

@@ -3,13 +3,13 @@
 It imports no JAX, so that a worker starts in a moment and stays small.
 """
 
-import functools
-import operator
+import copy
 import os
 import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -18,20 +18,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoix_like.core import masks, spaces
+from stoix_like.core.errors import UsageError
+
+PULSE_SECONDS = 0.05  # The least time between a worker's signs of life.
+
 
 class EnvRecipe(NamedTuple):
     """How to make an environment, and the form of what it returns. It is sent to each worker."""
 
     make: Callable[[], Any]
     parts: list[tuple[tuple, tuple[int, ...], str]]  # Each observed part's path, shape, dtype.
-    mask_size: int  # The number of actions if they are `Discrete`, and otherwise 0.
+    actions: spaces.Actions
+    mask_width: int  # 0 if no mask is applied.
+    other_masks: bool  # Whether to look for a mask that the outcome lacks.
+
+
+class Failure(NamedTuple):
+    """What an environment raised."""
+
+    text: str
+    is_mistake: bool = False  # Whether it was a `UsageError`, whose text says what to change.
 
 
 class EnvGroup:
     """Numbered environments in one process, each of which is made when it is first called."""
 
-    def __init__(self, recipe: EnvRecipe) -> None:
-        self._recipe, self._envs = recipe, dict[int, Any]()
+    def __init__(self, recipe: EnvRecipe, pulse: Callable[[], None]) -> None:
+        """`pulse` is called whenever an environment has returned, and so has not hung."""
+        self._recipe, self._pulse, self._envs = recipe, pulse, dict[int, Any]()
 
     def call(self, method: str, numbers: Sequence[int], arguments: Sequence) -> list[np.ndarray]:
         """Calls `reset` or `step` on N environments, each with its own seed or action.
@@ -41,50 +56,83 @@ class EnvGroup:
                 the action masks [N, A], then an array [N, ...] for each part of the observation.
         """
         recipe, count = self._recipe, len(numbers)
-        scalars, masks = np.empty((count, 4), np.float32), np.ones((count, recipe.mask_size), bool)
+        scalars, legal = np.empty((count, 4), np.float32), np.ones((count, recipe.mask_width), bool)
         parts = [np.empty((count, *shape), dtype) for _, shape, dtype in recipe.parts]
         for row, (number, argument) in enumerate(zip(numbers, arguments, strict=True)):
-            if number not in self._envs:
-                self._envs[number] = recipe.make()
-            outcome = getattr(self._envs[number], method)(argument)
+            outcome = self._outcome(method, number, argument)
             observation, reward, terminated, truncated, mask, success = outcome
             scalars[row] = reward, terminated, truncated, -1 if success is None else success
-            if mask is not None and recipe.mask_size:
-                masks[row] = _shaped(mask, masks.shape[1:], "action mask")
+            if mask is not None:
+                legal[row] = masks.as_row(recipe.actions, mask)
             for part, (path, shape, _) in zip(parts, recipe.parts, strict=True):
-                value = functools.reduce(operator.getitem, path, observation)
-                part[row] = _shaped(value, shape, "observation")
-        return [scalars, masks, *parts]
+                part[row] = shaped(spaces.pick(observation, path), shape, path)
+        return [scalars, legal, *parts]
+
+    def unconverted(self, method: str, number: int, argument: Any) -> tuple:
+        """A copy of what one environment's `reset` or `step` returns."""
+        return copy.deepcopy(self._outcome(method, number, argument))
+
+    def describe(self, number: int) -> tuple[int, dict]:
+        """The identity of the object behind an environment's wrappers, and its `bounds`."""
+        env = self._env(number)
+        return id(getattr(env, "unwrapped", env)), getattr(env, "bounds", {})
 
     def close(self) -> None:
         """Closes every environment."""
         while self._envs:
             self._envs.popitem()[1].close()
 
+    def _env(self, number: int) -> Any:
+        if number not in self._envs:
+            self._envs[number] = self._recipe.make()
+            self._pulse()
+        return self._envs[number]
 
-def described(error: BaseException) -> str:
+    def _outcome(self, method: str, number: int, argument: Any) -> tuple:
+        env, recipe = self._env(number), self._recipe
+        *outcome, mask, success = getattr(env, method)(argument)
+        if mask is None and recipe.other_masks and hasattr(env, "other_mask"):
+            mask = env.other_mask()
+        self._pulse()
+        return *outcome, mask if recipe.mask_width else None, success
+
+
+def described(error: BaseException) -> Failure:
     """Formats an exception, followed by the frames of its traceback from outside this package."""
+    if isinstance(error, UsageError):
+        return Failure(str(error), is_mistake=True)
     ours = str(Path(__file__).parents[2])
     stack = traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in stack if not frame.filename.startswith(ours)]
     lines = [*traceback.format_exception_only(error), *traceback.format_list(frames)]
-    return "".join(lines).rstrip()
+    return Failure("".join(lines).rstrip())
 
 
-def _shaped(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+def shaped(value: Any, shape: tuple[int, ...], path: tuple) -> np.ndarray:
+    """The observed part at `path` in its space's `shape`. Only axes of length 1 may differ."""
     value = np.asarray(value)
     if value.shape != shape and value.squeeze().shape != tuple(x for x in shape if x != 1):
-        raise ValueError(f"its {what} has shape {value.shape}, but its space has {shape}")
+        name = spaces.part_name(path)
+        raise UsageError(f"its {name} has shape {value.shape}, but its space has {shape}.")
     return value.reshape(shape)
 
 
-def _serve(connection: Connection) -> None:
-    """Answers each call with its arrays, or with the text of the error that it raised."""
+def serve(connection: Connection) -> None:
+    """Answers each call with its result or a `Failure`, and meanwhile sends None as a pulse."""
+    latest = 0.0
+
+    def pulse() -> None:
+        nonlocal latest
+        if time.monotonic() - latest > PULSE_SECONDS:
+            connection.send(None)
+            latest = time.monotonic()
+
     try:
         sys.path[:], pickled = connection.recv()
-        group = EnvGroup(pickle.loads(pickled))  # From the process that started this one.
+        group = EnvGroup(pickle.loads(pickled), pulse)  # From the process that started this one.
         while call := connection.recv():
-            connection.send(group.call(*call))
+            latest = time.monotonic()
+            connection.send(getattr(group, call[0])(*call[1:]))
         group.close()
     except (EOFError, ConnectionError):
         pass
@@ -102,4 +150,7 @@ if __name__ == "__main__":
     # A scheduler signals every process of a job, and the learner needs these until it has saved.
     signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    _serve(Connection(int(sys.argv[1])))
+    # Under its own name, so that a `Failure` is of the class that the parent knows.
+    from stoix_like.runtime.sebulba.worker import serve
+
+    serve(Connection(int(sys.argv[1])))
