@@ -3,6 +3,7 @@
 python -m benchmarks.crashes
 """
 
+import itertools
 import json
 import os
 import random
@@ -29,6 +30,7 @@ CASES = [
     ("mpo", "gymnasium/LunarLander-v3", 30_000, 5),
     ("ppo", "gymnasium/CartPole-v1", 200_000, 5),
 ]
+SEEDS = range(4)
 
 
 def launch(command: Sequence[str], run: Path) -> subprocess.Popen:
@@ -114,8 +116,8 @@ def _untimed(run: Path) -> list[dict[str, Any]]:
 
 def main() -> None:
     chance, results = random.Random(0), []
-    for system, env, steps, count in CASES:
-        command = [f"systems.{system}", f"env={env}", f"total_steps={steps}"]
+    for seed, (system, env, steps, count) in itertools.product(SEEDS, CASES):
+        command = [f"systems.{system}", f"env={env}", f"total_steps={steps}", f"seed={seed}"]
         command += [f"eval.every_steps={steps // 7}", "eval.episodes=4"]
         moments = chance.choices(["starting", "saving", "training"], [1, 2, 2], k=count)
         often = [*command, "checkpoint.every_seconds=0.15"]

@@ -1,13 +1,16 @@
-"""SBX's side of benchmarks/versus_sbx.py. It runs in an environment of its own, and prints JSON.
+"""SBX's side of the benchmarks. It runs in an environment of its own, and prints JSON.
 
 python sbx_runs.py ppo|sac ENV SEED STEPS
+python sbx_runs.py SAC|TQC|CrossQ ENV SEED SECONDS
 """
 
+import functools
 import json
 import sys
 import time
 from typing import Any
 
+import psutil
 import sbx
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -48,6 +51,16 @@ def sac(env: str, seed: int, steps: int) -> dict[str, Any]:
         print(json.dumps(result), flush=True)
 
 
+def for_seconds(name: str, env: str, seed: int, seconds: int) -> dict[str, Any]:
+    """With SBX's defaults, and the 10,000 random steps that RL Zoo gives these tasks."""
+    model = getattr(sbx, name)("MlpPolicy", env, seed=seed, learning_starts=10_000)
+    deadline = psutil.Process().create_time() + seconds
+    model.learn(10**9, lambda *_: time.time() < deadline)
+    score, _ = evaluate_policy(model, make_vec_env(env, 10, seed + 1000), n_eval_episodes=10)
+    return {"step": model.num_timesteps, "return": score}
+
+
 if __name__ == "__main__":
     name, env, seed, steps = sys.argv[1:]
-    print(json.dumps({"ppo": ppo, "sac": sac}[name](env, int(seed), int(steps))))
+    run: Any = {"ppo": ppo, "sac": sac}.get(name) or functools.partial(for_seconds, name)
+    print(json.dumps(run(env, int(seed), int(steps))))

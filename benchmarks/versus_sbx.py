@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.measure import ROOT, SEEDS, peer_python, save, timed, to_threshold, train
 
-PEER = ["sbx-rl==0.28.0", f"gymnasium[box2d]=={metadata.version('gymnasium')}"]
+PEER = ["sbx-rl==0.28.0", "psutil", f"gymnasium[box2d]=={metadata.version('gymnasium')}"]
 ROLLOUT, STEPS = 16 * 1024, 10 * 16 * 1024
 AS_SBX = (  # The settings in sbx_runs.py, and SBX's default network.
     "num_envs=16 system.rollout_length=1024 system.minibatches=256 system.epochs=4"

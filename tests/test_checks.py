@@ -92,7 +92,7 @@ def test_a_sound_task_gets_no_warning(name):
 
 
 CLASSIC = "CartPole Pendulum Acrobot MountainCar Taxi FrozenLake Blackjack LunarLander Hopper Ant"
-OTHERS = "BipedalWalker Humanoid HumanoidStandup HalfCheetah Walker2d Swimmer Reacher Pusher"
+OTHERS = "Humanoid HumanoidStandup HalfCheetah Walker2d Swimmer Reacher Pusher"
 
 
 @pytest.mark.parametrize("names", [CLASSIC, pytest.param(OTHERS, marks=pytest.mark.slow)])

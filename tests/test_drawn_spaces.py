@@ -100,7 +100,7 @@ def test_a_policy_and_its_onnx_model_keep_to_the_space_and_to_the_mask(seed):
     sizes = spaces.choice_sizes(space)
     seen = {"view": Numbers((3,))} | ({"action_mask": Numbers((sum(sizes),))} if sizes else {})
     player = PolicyOnlyPlayer(
-        NetworkConfig(torso=(4,)), EnvSpec("a", "b", seen, space, masked=True)
+        NetworkConfig(torso=(4,)), EnvSpec("a", "b", seen, space, masked=bool(sizes))
     )
     weights = jax.tree.map(
         lambda x: np.float32(3 * random.normal(size=x.shape)), weight_shapes(player.network)

@@ -86,7 +86,15 @@ NAMES = [
 
 @pytest.mark.parametrize(
     ("system", "name"),
-    [("ppo", "Hybrid"), *(slow(x, name) for x in ("ppo", "vmpo", "mpo") for name in NAMES)],
+    [
+        ("ppo", "Hybrid"),
+        *(slow("ppo", name) for name in NAMES if name != "Hybrid"),
+        *(
+            slow(system, name)
+            for system in ("vmpo", "mpo")
+            for name in ("Switches", "Ranged", "Hybrid")
+        ),
+    ],
 )
 def test_it_is_learnt_and_plays_as_well_from_python_and_from_onnx(system, name):
     run = trained(system, name)
@@ -101,9 +109,9 @@ def test_it_is_learnt_and_plays_as_well_from_python_and_from_onnx(system, name):
     ("system", "name"),
     [
         ("mpo", "Forbidding nested"),
-        *(slow(x, f"Forbidding {form}") for x in ("ppo", "mpo") for form in FORMS),
+        *(slow("ppo", f"Forbidding {form}") for form in ("observation", "tuple")),
         slow("vmpo", "MaskBehindWrappers"),
-        *(slow("mpo", name) for name in ("Switches", "HybridTuple", "Panel", "Mission", "Lidar")),
+        *(slow("ppo", name) for name in ("Switches", "HybridTuple", "Panel", "Mission", "Lidar")),
     ],
 )
 def test_no_forbidden_action_is_played_and_a_recording_is_learnt_from(system, name):

@@ -106,8 +106,8 @@ def _try_on_host(task: HostTask, use: Use, doubts: list[str]) -> tuple[list[tria
         trials.extend(map(play, (1, 2)))
         if not play(1).is_like(trials[0]):
             doubts.append(
-                "the seed given to reset does not decide its episodes, so runs and resumes will not"
-                " repeat. If it has a generator of its own with a fixed seed, every instance plays"
+                "the seed given to reset does not decide its episodes, so a resume will not be"
+                " exact. If it has a generator of its own with a fixed seed, every instance plays"
                 " the same episodes, and intervals are too narrow. Draw from `self.np_random`."
             )
         elif crowded and not play(1, lambda: call(1, "reset", 0)).is_like(trials[0]):
