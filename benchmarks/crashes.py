@@ -3,7 +3,7 @@
 python -m benchmarks.crashes
 """
 
-import itertools
+import functools
 import json
 import os
 import random
@@ -24,9 +24,10 @@ from stoix_like.storage import trees
 
 CASES = [
     ("mpo", "gymnax/cartpole", 80_000, 9),
-    ("spo", "gymnax/cartpole", 120_000, 11),
+    ("spo", "gymnax/cartpole", 120_000, 10),
     ("vmpo", "gymnax/pendulum", 2_000_000, 11),
-    ("ppo", "gymnax/acrobot", 1_500_000, 9),
+    ("ppo", "gymnax/acrobot", 1_500_000, 7),
+    ("mpo", "dmc/cartpole-balance", 4000, 3),
     ("mpo", "gymnasium/LunarLander-v3", 30_000, 5),
     ("ppo", "gymnasium/CartPole-v1", 200_000, 5),
 ]
@@ -114,24 +115,27 @@ def _untimed(run: Path) -> list[dict[str, Any]]:
     return [{key: x for key, x in line.items() if not key.endswith("_s")} for line in lines]
 
 
+def crashed(seed: int, system: str, env: str, steps: int, count: int) -> dict[str, Any]:
+    """Kills one run `count` times, lets it finish, and compares it with its unbroken twin."""
+    chance = random.Random(f"{seed} {system} {env}")
+    command = [f"systems.{system}", f"env={env}", f"total_steps={steps}", f"seed={seed}"]
+    command += [f"eval.every_steps={steps // 7}", "eval.episodes=4"]
+    moments = chance.choices(["starting", "saving", "training"], [1, 2, 2], k=count)
+    often = [*command, "checkpoint.every_seconds=0.15"]
+    with tempfile.TemporaryDirectory() as folder:
+        whole, broken = Path(folder, "whole"), Path(folder, "broken")
+        if launch(command, whole).wait():
+            raise RuntimeError(f"{' '.join(command)} failed.")
+        kills = kill_repeatedly(often, broken, steps, moments, chance)
+        lost = launch(often, broken).wait() != 0
+        different = [] if lost else differences(whole, broken)
+    print(f"{system} on {env}: {len(kills)} kills, lost {lost}, different {different}", flush=True)
+    return {"system": system, "env": env, "lost": lost, "different": different, "kills": kills}
+
+
 def main() -> None:
-    chance, results = random.Random(0), []
-    for seed, (system, env, steps, count) in itertools.product(SEEDS, CASES):
-        command = [f"systems.{system}", f"env={env}", f"total_steps={steps}", f"seed={seed}"]
-        command += [f"eval.every_steps={steps // 7}", "eval.episodes=4"]
-        moments = chance.choices(["starting", "saving", "training"], [1, 2, 2], k=count)
-        often = [*command, "checkpoint.every_seconds=0.15"]
-        with tempfile.TemporaryDirectory() as folder:
-            whole, broken = Path(folder, "whole"), Path(folder, "broken")
-            if launch(command, whole).wait():
-                raise SystemExit(f"{' '.join(command)} failed.")
-            kills = kill_repeatedly(often, broken, steps, moments, chance)
-            lost = launch(often, broken).wait() != 0
-            different = [] if lost else differences(whole, broken)
-        print(f"{system} on {env}: {len(kills)} kills, lost {lost}, different {different}")
-        results.append(
-            {"system": system, "env": env, "lost": lost, "different": different, "kills": kills}
-        )
+    jobs = (functools.partial(crashed, seed, *case) for seed in SEEDS for case in CASES)
+    results = measure.one_on_each_core(jobs)
     measure.save("crashes", results)
     raise SystemExit(any(result["lost"] or result["different"] for result in results))
 

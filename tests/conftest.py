@@ -27,7 +27,8 @@ pytest.register_assert_rewrite("tests.support")
 
 
 # These start first, the longest at the head, so that the workers end together on short files.
-LONGEST = "contract continuous_preset ordinary_tasks processes api spo real_tasks hosts engines manual tutorial"
+LONGEST = "contract continuous_preset ordinary_tasks processes api spo real_tasks hosts"
+LONGEST += " engines manual tutorial"
 LONGEST += " datasets runs dmc actors formats memory learning populations bucket crashes"
 LONGEST += " search spaces damage outlets"
 

@@ -13,7 +13,7 @@ import stoix_like
 from docs import make_api, make_reference
 from stoix_like.config import catalogue
 from tests import surface
-from tests.support import ROOT, command, info, tool_command
+from tests.support import ROOT, command, copy_of, info, tool_command
 
 README = (ROOT / "README.md").read_text()
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -120,3 +120,11 @@ def test_the_readmes_python_runs_at_a_small_size(monkeypatch):
     monkeypatch.setattr(stoix_like, "train", lambda *a, **k: train(*a, **k, total_steps=1), False)
     exec(source, names)
     assert abs(names["action"][0]) <= 2
+
+
+def test_the_manuals_plain_orbax_reads_a_checkpoint_without_a_warning(caplog):
+    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/runs.md").read_text(), re.DOTALL)
+    copy_of("mpo", "runs/mine")
+    exec(source, names := {})
+    assert names["state"]["params"]["dual_params"]["log_temperature"].shape == (1,)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]

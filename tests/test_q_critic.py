@@ -13,6 +13,7 @@ from stoix_like.networks.statistics import RunningStatistics
 from stoix_like.platform.placement import REPLICATED, SHARDED
 from stoix_like.rl.critics import CategoricalCritic, Target, Units
 from stoix_like.rl.off_policy import Step
+from stoix_like.rl.q_critic import roughness
 from stoix_like.rl.replay import Replay, ReplayConfig
 from stoix_like.rl.reward_scale import RewardScale, discounted_sums
 from tests.support import KEY, on_devices, random_params, simulator, small_mpo
@@ -140,3 +141,14 @@ def test_the_trace_goes_on_with_the_probability_of_its_clipped_ratio():
     assert_allclose([(lengths(steps) > n).mean() for n in range(4)], reached, atol=0.015)
     assert lengths(steps._replace(done=np.broadcast_to(ratios == 0.25, (4, count)))).max() == 2
     assert lengths(steps._replace(log_prob=zeros + np.inf)).max() == 1  # As from a dataset.
+
+
+@pytest.mark.parametrize("unit", [1e-20, 1e20])
+@pytest.mark.parametrize(
+    ("rewards", "ends", "expected"),
+    [([0, 0], 0, 0), ([3, 3], 0, 0), ([3, 4], 0, 12.5**-0.5), ([3, 4], 1, 0), ([1, -1], 0, 1)],
+)
+def test_roughness_is_the_rewards_change_over_their_size(rewards, ends, expected, unit):
+    done = np.array([[ends], [0]], bool)
+    steps = Step(None, None, None, unit * np.float32(rewards)[:, None], done, done & False, None)
+    assert roughness(steps) == pytest.approx(expected, abs=1e-6)

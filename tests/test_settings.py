@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from stoix_like.config import catalogue, layers
+from stoix_like.core.suite import find_task, short_name
 from stoix_like.experiment.resolve import resolve as resolve_run
 from systems.mpo import MPO
 from tests.support import ROOT, mpo_command, tool_command

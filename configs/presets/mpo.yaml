@@ -101,13 +101,13 @@
       returns: trace
       n_step: 5
       retrace_lambda: 1
-      trace_power: 0.6
+      trace_power: 0.1
+      adaptive_trace: true
       e_step_form: gradient
       scoring_critic: online
       policy_stride: 2
       value_samples: 1
       entropy_floor: -0.5
-      noise_hold: 16
       initial_temperature: 0.03
       dual_learning_rate: 0.01
     network:

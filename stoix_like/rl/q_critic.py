@@ -67,6 +67,9 @@ class QCriticConfig(ReplayConfig):
     trace_power: float = setting(
         1.0, "How strictly `trace` cuts: the power of pi / mu for each action dimension.", above=0
     )
+    adaptive_trace: bool = setting(
+        False, "Raise `trace_power` to the rewards' roughness: their mean change over their size."
+    )
     value_units: Literal["popart", "rewards"] = setting(
         "popart",
         "What `normalise_values` goes by: the critic's targets, or the rewards' discounted sums.",
@@ -94,6 +97,18 @@ class QCriticConfig(ReplayConfig):
 
 
 C = TypeVar("C", bound=QCriticConfig)
+
+
+def roughness(steps: Step) -> Array:
+    """rms(r_{t+1} - r_t) / rms(r_t) within the episodes of sequences [T, B], at most 1.
+
+    Where rewards jump from step to step, each is mostly the work of one action. Another policy's
+    actions then spoil a long return, and a short one already tells what the first has earned.
+    """
+    same_episode = ~(steps.done | steps.truncated)[:-1]
+    rewards = steps.reward / (jnp.abs(steps.reward).max() + 1e-30)
+    changes = jnp.where(same_episode, jnp.diff(rewards, axis=0), 0)
+    return jnp.minimum(jnp.sqrt((changes**2).mean() / ((rewards**2).mean() + 1e-30)), 1)
 
 
 class QCritic(OffPolicy[C]):
@@ -169,7 +184,8 @@ class QCritic(OffPolicy[C]):
         config, later = self.config, jax.tree.map(lambda x: x[1:], steps)
         policy, _ = self.forward(params, params.target_ac_params, later.obs)
         log_ratio = jnp.minimum(policy.log_prob(later.action) - later.log_prob, 0)
-        power = config.trace_power / self.action_dimensions
+        power = jnp.maximum(config.trace_power, roughness(steps) if config.adaptive_trace else 0)
+        power /= self.action_dimensions
         goes_on = jax.random.bernoulli(key, config.retrace_lambda * jnp.exp(power * log_ratio))
         return jnp.concatenate([~goes_on, steps.truncated[-1:]])
 
