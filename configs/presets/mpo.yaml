@@ -119,6 +119,8 @@
       q_heads: 2
       min_scale: 0.01
     eval: {every_steps: 10_000, episodes: 10}
+  one_action:  # With so little to learn at each step, a longer horizon is affordable.
+    system: {gamma: 0.995}
   large:
     total_steps: 1_000_000
     system:

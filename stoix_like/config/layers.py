@@ -25,7 +25,7 @@ from stoix_like.core.settings import (
     replaced,
     settings_with,
 )
-from stoix_like.core.spaces import choice_sizes
+from stoix_like.core.spaces import choice_sizes, continuous_size
 from stoix_like.core.suite import same_task
 from stoix_like.core.system import System
 from stoix_like.platform import cpu
@@ -113,11 +113,16 @@ def _tuned(
     system: str, given: RunConfig, preset: str, own: Layer, make_task: Callable
 ) -> list[Layer]:
     """The presets that apply to a new run, in which the user's `own` settings pick sections."""
-    is_continuous = functools.cache(lambda: not choice_sizes(make_task(given.env).spec.actions))
+
+    @functools.cache
+    def dimensions() -> int:
+        kwargs = preset_env(given.env.name).kwargs | given.env.kwargs  # So it is made only once.
+        actions = make_task(dataclasses.replace(given.env, kwargs=kwargs)).spec.actions
+        return 0 if choice_sizes(actions) else continuous_size(actions)
 
     def layers(*sections: str) -> list[Layer]:
         env = given.env.name
-        return list(presets.tuned_layers(system, env, *sections, is_continuous=is_continuous))
+        return list(presets.tuned_layers(system, env, *sections, dimensions=dimensions))
 
     if preset == "large" and layers(preset) == layers():
         raise UsageError(

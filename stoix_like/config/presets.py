@@ -16,11 +16,12 @@ Layer = Mapping[str, Any]
 
 
 def tuned_layers(
-    system: str, env: str, *sections: str, is_continuous: Callable[[], bool] = bool
+    system: str, env: str, *sections: str, dimensions: Callable[[], int] = int
 ) -> Iterator[Layer]:
     """Yields the presets for a system and a task, with these sections, most general first.
 
-    `is_continuous` tells whether the task's actions are. It is called only if an entry asks.
+    `dimensions` counts the task's actions if all are continuous, and is otherwise 0. It is called
+    only if an entry asks.
     """
     suite, _, name = env.partition("/")
     task = f"{suite.lower()}/{short_name(name)}"
@@ -31,8 +32,10 @@ def tuned_layers(
     for entry in (*_entries("every_system"), *_entries(system)):
         if among(entry.get("except", ())):
             continue
-        if among(entry["envs"]) or (among(entry.get("if_continuous", ())) and is_continuous()):
-            yield from (copy.deepcopy(entry[x]) for x in ("settings", *sections) if x in entry)
+        if among(entry["envs"]) or (among(entry.get("if_continuous", ())) and dimensions()):
+            by_size = ["one_action"] if "one_action" in entry and dimensions() == 1 else []
+            own = (x for x in ("settings", *by_size, *sections) if x in entry)
+            yield from (copy.deepcopy(entry[x]) for x in own)
 
 
 @functools.cache
