@@ -1,5 +1,7 @@
 """MPO's one preset for continuous tasks: whom it applies to, and all that it must work with."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -40,7 +42,8 @@ def assert_finite(run):
 )
 def test_every_continuous_task_gets_the_same_settings(words):
     ours, reference = settings(*words), settings("env=dmc/cheetah-run")
-    assert (ours.system, ours.network) == (reference.system, reference.network)
+    expected = dataclasses.replace(reference.system, gamma=0.995 if words == OWN else 0.99)
+    assert (ours.system, ours.network) == (expected, reference.network)
     assert ours.network.q_heads == 2
 
 

@@ -15,11 +15,16 @@ MPO = ["-m", "systems.mpo", *TINY, "run_dir=run"]
 
 
 def test_a_run_trains_on_without_its_console_and_saves_at_a_hangup():
-    process = launch(*MPO, "total_steps=1e9", "anneal_steps=1e6", "eval.every_steps=3200")
+    words = [*MPO, "total_steps=1e9", "anneal_steps=1e6", "eval.every_steps=3200"]
+    # The tests themselves may run under `nohup`.
+    process = launch(*words, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
     process.stdout.close()  # As `| head` does.
     wait_for(lambda: steps_saved("run"), process)
     process.send_signal(signal.SIGHUP)
-    assert process.wait(60) == 128 + signal.SIGHUP
+    try:
+        assert process.wait(60) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
     assert process.stderr.read() == ""
     assert (info("run")["status"], info("run")["step"]) == ("interrupted", steps_saved("run")[-1])
 

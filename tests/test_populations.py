@@ -138,9 +138,12 @@ def test_on_gymnasium_members_train_one_after_another(capsys):
     result = scores(capsys, "run", "member=1", "allow=tests.tasks")
     assert (result["seed"], result["mean_return"]) == (3, evaluations("run")[1]["eval/return"])
     before = untimed_lines("run")
-    shutil.rmtree("run/members/1")
+    shutil.move("run/members/1", "elsewhere")
+    assert mpo_run(*words) == 2
+    assert "member 1 has been trained" in capsys.readouterr().err
+    shutil.move("elsewhere", "run/members/1")
     assert mpo_run(*words) == 0
-    assert capsys.readouterr().out.count("Already finished") == 1
+    assert capsys.readouterr().out.count("Already finished") == 2
     assert (untimed_lines("run"), info("run")["status"]) == (before, "finished")
 
 

@@ -31,7 +31,7 @@ def test_the_hand_written_gradients_of_a_unit_layer_are_jaxs_own():
         return y / jnp.sqrt((y**2).mean(-1, keepdims=True) + 1e-6) * gain + bias
 
     def ours(x, kernel, gain, bias):
-        return cpu_kernels.rms_norm(cpu_kernels.row_product(x, kernel), gain, bias)
+        return cpu_kernels.rms_norm(cpu_kernels.row_product(x, kernel, "float32"), gain, bias)
 
     inputs, weights = (normal(2, 3, 4), normal(4, 5), normal(5), normal(5)), normal(2, 3, 5)
     got, expected = (

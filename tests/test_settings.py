@@ -142,8 +142,18 @@ def test_every_preset_is_valid():
     for file in (ROOT / "configs/presets").iterdir():
         system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)
         for entry in yaml.safe_load(file.read_text()):
-            assert set(entry) <= {"envs", "settings", "cpu", "accelerator", "memory", "offline"}
-            for preset in ("cpu", "accelerator", "memory", "offline"):
+            sections = {
+                "settings",
+                "cpu",
+                "accelerator",
+                "large",
+                "memory",
+                "offline",
+                "one_action",
+            }
+            sections |= {key for key in entry if "=" in key}
+            assert set(entry) <= {"envs", "if_continuous", "except", *sections}
+            for preset in sections:
                 assert layers.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
 
 

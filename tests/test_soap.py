@@ -68,4 +68,5 @@ def test_a_population_steps_as_its_members_do_and_refreshes_only_when_it_is_due(
 
     scaler, grads = soap.scale_by_soap(), jnp.ones((2, 3, 3))
     program = jax.jit(jax.vmap(scaler.update)).lower(grads, jax.vmap(scaler.init)(grads))
-    assert program.as_text().count("stablehlo.case") == 2
+    text = program.as_text()  # A loop whose end differed between members would reduce with `or`.
+    assert (text.count("stablehlo.while"), "applies stablehlo.or" in text) == (2, False)

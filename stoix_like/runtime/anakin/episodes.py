@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from stoix_like.core.simulator import Simulator
-from stoix_like.core.types import UNSTABLE, EpisodeMetrics, Key, Observation, TimeStep, Tree
+from stoix_like.core.types import EpisodeMetrics, Key, Observation, TimeStep, Tree
 
 QUEUE_THRESHOLD = 64  # With fewer environments, resetting all is cheaper than picking some out.
 RESET_FRACTION = 8  # With that many or more, one in this many is reset at a time.
@@ -75,8 +75,8 @@ def step(
         episode_return=jnp.where(ended, score, episodes.episode_return),
         episode_length=jnp.where(ended, length, episodes.episode_length),
     )
-    flags = (ended, timestep.extras, timestep.step_type == UNSTABLE)
-    metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, *flags)
+    success = timestep.extras
+    metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, ended, success)
     extras = Extras(metrics, next_obs=timestep.observation)
     return episodes, timestep._replace(observation=obs, extras=extras)
 

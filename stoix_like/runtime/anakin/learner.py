@@ -14,7 +14,7 @@ from stoix_like.core.collectives import per_device_size
 from stoix_like.core.held_noise import held_key
 from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.system import Mode, System
-from stoix_like.core.types import Agent, Key, LearnerState, Rollout, TimeStep, Tree
+from stoix_like.core.types import UNSTABLE, Agent, Key, LearnerState, Rollout, TimeStep, Tree
 from stoix_like.runtime.anakin import episodes
 from stoix_like.runtime.anakin.episodes import EpisodeState
 from stoix_like.runtime.base import DeviceRuntime, Hyperparams
@@ -78,7 +78,7 @@ class Anakin(DeviceRuntime):
         kept = episodes.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
         carried = after._replace(
             observation=after.observation._replace(memory=kept),
-            extras=episodes.Extras(info._replace(success=None, unstable=None), next_obs),
+            extras=episodes.Extras(info._replace(success=None), next_obs),
         )
         return (env_state, carried), Rollout(
             obs=before.observation,
@@ -87,5 +87,5 @@ class Anakin(DeviceRuntime):
             terminated=after.terminated,
             truncated=after.truncated,
             next_obs=next_obs._replace(memory=memory),
-            info=info,
+            info=info._replace(unstable=after.step_type == UNSTABLE),
         )
