@@ -142,7 +142,8 @@ def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
     for folder, state in zip((whole, alone), states, strict=True):
         assert support.lines(folder)[-1]["step"] == 320  # Rollouts of 64.
         assert steps_taken(suite, folder, state) == 320
-    assert len({int(state["opt_states"]["dual_opt_state"][1][0]["count"]) for state in states}) == 1
+    optimisers = [state["opt_states"]["ac_opt_state"][1][0] for state in states]
+    assert len({int(adam.get("adam", adam)["count"]) for adam in optimisers}) == 1
     assert jax.tree.map(np.shape, states[0]) == jax.tree.map(np.shape, states[1])
 
 

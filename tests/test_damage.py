@@ -7,10 +7,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from etils import epath
 
 import stoix_like
+from stoix_like import Optimiser, Params, SystemConfig
 from stoix_like.runtime import base
 from stoix_like.storage import checkpoints, metrics
 from tests.support import (
@@ -21,6 +23,7 @@ from tests.support import (
     edit,
     lines,
     mpo_run,
+    on_devices,
     saved_state,
     scores,
     steps_saved,
@@ -226,3 +229,20 @@ def test_a_long_log_is_read_only_when_it_is_asked_for(run, monkeypatch):
     result = stoix_like.train("mpo", run_dir=run)
     assert "metrics" not in vars(result)
     assert result.metrics == lines(run)
+
+
+def test_the_count_of_gradient_steps_never_sticks():
+    params = Params({"w": np.ones(1, np.float32)}, None, None, None, None)
+    optimiser = Optimiser(SystemConfig())
+    states = optax.tree.set(optimiser.init(params), count=np.int32(2**31 - 2))
+    step = on_devices(lambda *x: optimiser.step(lambda w, _: (w["w"].sum(), {}), *x)[:2])
+    counts = []
+    for _ in range(3):
+        params, states = step(params, states)
+        counts.append(int(states.gradient_steps))
+    assert np.diff(counts).tolist() == [1, 1]
+
+
+def test_the_summary_counts_the_episodes_that_hit_the_cap(capsys):
+    assert mpo_run(*LONG, "eval.max_steps=3", "total_steps=64", "run_dir=run") == 0
+    assert "5 of those episodes hit the cap of 3 steps" in capsys.readouterr().out

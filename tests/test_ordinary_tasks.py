@@ -256,3 +256,9 @@ def test_an_infinite_reading_leaves_the_statistics_of_the_finite_ones():
     obs = dummy_observation(system.spec)._replace(agent_view=view)
     stats = on_devices(params.with_observations)(obs).observation_stats
     np.testing.assert_allclose([stats.mean, stats.variance], [[1000, 0], [2 / 3, 0]], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_mpo_does_not_collapse_on_a_reward_that_comes_late():
+    run = trained("mpo", "LateReward", log={"every_steps": 2048})
+    assert lines(run)[-2]["train/return"] > 7.3

@@ -1,6 +1,5 @@
 """No console and no logger can stop a run, or hold it up."""
 
-import os
 import signal
 import threading
 from pathlib import Path
@@ -16,8 +15,9 @@ MPO = ["-m", "systems.mpo", *TINY, "run_dir=run"]
 
 def test_a_run_trains_on_without_its_console_and_saves_at_a_hangup():
     words = [*MPO, "total_steps=1e9", "anneal_steps=1e6", "eval.every_steps=3200"]
-    # The tests themselves may run under `nohup`.
-    process = launch(*words, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL))
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under `nohup`.
+    process = launch(*words)
+    signal.signal(signal.SIGHUP, before)
     process.stdout.close()  # As `| head` does.
     wait_for(lambda: steps_saved("run"), process)
     process.send_signal(signal.SIGHUP)
@@ -31,7 +31,8 @@ def test_a_run_trains_on_without_its_console_and_saves_at_a_hangup():
 
 @pytest.mark.slow
 def test_a_run_finishes_with_its_standard_streams_closed():
-    assert finish(launch(*MPO, preexec_fn=lambda: os.closerange(0, 3)))[0] == 0
+    code = "import os, sys; os.closerange(0, 3); os.execv(x := sys.executable, [x, *sys.argv[1:]])"
+    assert finish(launch("-c", code, *MPO))[0] == 0
     assert info("run")["status"] == "finished"
 
 

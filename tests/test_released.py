@@ -2,7 +2,9 @@
 
 import importlib.util
 import re
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -22,7 +24,11 @@ from tests.support import (
     built,
     finish,
     launch,
+    lines,
     observation,
+    run_status,
+    saved_paths,
+    scores,
     simulator,
     small_mpo,
 )
@@ -158,3 +164,13 @@ def test_a_setting_that_a_subclass_declares_again_keeps_its_meaning():
         "normalise_values": False,
         "num_atoms": 11,
     }
+
+
+@pytest.mark.parametrize("name", ["privileged", "float_image"])
+def test_a_released_run_keeps_its_reading_of_the_task(name, capsys):
+    """One has a policy that sees `privileged_state`, and the other an unstandardised image."""
+    run = shutil.copytree(RELEASED / name, Path(name))
+    allow = "allow=tests.cue_tasks"
+    assert scores(capsys, run, allow)["mean_return"] == lines(run)[-1]["eval/return"]
+    assert run_status("ppo", f"run_dir={run}", allow, "total_steps=2176") == 0
+    assert set(saved_paths(run)) == set(saved_paths(RELEASED / name))

@@ -9,6 +9,8 @@ import yaml
 
 from stoix_like.config import catalogue, layers
 from stoix_like.core.suite import find_task, short_name
+from stoix_like.experiment import run_info
+from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve as resolve_run
 from systems.mpo import MPO
 from tests.support import ROOT, mpo_command, tool_command
@@ -142,16 +144,8 @@ def test_every_preset_is_valid():
     for file in (ROOT / "configs/presets").iterdir():
         system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)
         for entry in yaml.safe_load(file.read_text()):
-            sections = {
-                "settings",
-                "cpu",
-                "accelerator",
-                "large",
-                "memory",
-                "offline",
-                "one_action",
-            }
-            sections |= {key for key in entry if "=" in key}
+            sections = {"settings", "cpu", "accelerator", "large", "memory", "offline"}
+            sections |= {"one_action", *(key for key in entry if "=" in key)}
             assert set(entry) <= {"envs", "if_continuous", "except", *sections}
             for preset in sections:
                 assert layers.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))
@@ -191,3 +185,9 @@ def test_ids_that_share_their_first_word_are_different_tasks():
     ids = ["Navix-Empty-5x5-v0", "Navix-DoorKey-8x8-v0", "Breakout-MinAtar"]
     assert [short_name(x) for x in ids] == ["navix-empty-5x5", "navix-doorkey-8x8", "breakout"]
     assert [find_task("a", x, ids) for x in ("navix-doorkey-8x8", "breakout")] == ids[1:]
+
+
+def test_every_minatar_game_has_its_preset_and_records_its_sticky_actions():
+    games = [resolve_run(MPO, {"env": f"gymnax/{x}-MinAtar"}) for x in ("Seaquest", "Breakout")]
+    assert games[0].config.system == games[1].config.system
+    assert run_info.provenance(build(games[0]), ())["env"]["sticky_actions"] == 0
