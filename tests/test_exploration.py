@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 
 from stoix_like.core.held_noise import held_key
 from stoix_like.rl.duals import entropy_penalty
+from stoix_like.rl.off_policy import Step
+from stoix_like.rl.replay import Replay, ReplayConfig
 from tests.support import KEY, Trainer, assert_same_bits, simulator, small_mpo
 
 
@@ -66,3 +68,13 @@ def test_nothing_is_learnt_before_the_first_reward(reward):
     assert (late.opt_states.gradient_steps > 0) == bool(reward)
     if not reward:
         assert_same_bits(late.params.dual_params, early.params.dual_params)
+
+
+def test_the_warm_up_is_counted_from_the_first_reward():
+    replay = Replay(ReplayConfig(buffer_size=64, warmup_steps=12, rollout_length=4), num_envs=1)
+    state, warm = replay.init(Step(*[None] * 3, np.float32(0), *[None] * 3)), []
+    for rollout in range(6):
+        rewards = np.float32([[0], [0], [rollout == 2], [0]])
+        state = replay.add(state, Step(*[None] * 3, rewards, *[None] * 3))
+        warm.append(bool(replay.is_warm_since_a_reward(state)))
+    assert warm == [False] * 4 + [True] * 2

@@ -125,8 +125,9 @@ class OffPolicy(ActorCritic[C]):
         inputs = (jax.random.split(key, (self.config.updates, 1 + self.batch_keys)), recorded)
         (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), inputs)
         if self.config.await_reward and recorded is None:
-            # With nothing to prefer the duals would sink, and the first reward find no limits.
-            rewarded = device_max(jnp.abs(agent.buffer_state.experience.reward).max()) != 0
+            # With nothing to prefer the duals would sink, and the first few rewards decide all.
+            warm = self.replay.is_warm_since_a_reward(agent.buffer_state)
+            rewarded = device_max(warm.astype(jnp.float32)) > 0
             kept = functools.partial(jnp.where, rewarded)
             params, states = jax.tree.map(kept, (params, states), (agent.params, agent.opt_states))
         return agent._replace(params=params, opt_states=states), metrics

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import jax
 import jax.numpy as jnp
 from flashbax.buffers import trajectory_buffer
+from jax import Array
 
 from stoix_like.core.collectives import per_device_size
 from stoix_like.core.settings import setting
@@ -26,7 +27,7 @@ class ReplayConfig(SystemConfig):
         0.05, "Share of the way that the target network moves at an update.", above=0, most=1
     )
     _: KW_ONLY
-    await_reward: bool = setting(False, "Also keep learning off while every reward in replay is 0.")
+    await_reward: bool = setting(False, "Count `warmup_steps` from the first reward that is not 0.")
     recency: float | None = setting(
         None,
         "Draw the newest step in replay exp(this) times as often as the oldest.",
@@ -68,6 +69,14 @@ class Replay:
     def add(self, state: Tree, steps: Tree) -> Tree:
         """Appends `steps` [T, environments], overwriting the oldest."""
         return trajectory_buffer.add(state, _swap_axes(steps))
+
+    def is_warm_since_a_reward(self, state: Tree) -> Array:
+        """Whether a whole warm-up has passed since some reward other than 0, on this device."""
+        reward = state.experience.reward
+        capacity = reward.shape[1]
+        wait = min(self.warmup_rollouts * self.config.rollout_length, capacity // 2)
+        age = (state.current_index - 1 - jnp.arange(capacity)) % capacity
+        return ((reward != 0) & (age >= wait)).any()
 
     def sample(self, state: Tree, key: Key) -> Tree:
         """Draws this device's share of a batch, as sequences [T, B]."""
