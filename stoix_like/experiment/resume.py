@@ -145,15 +145,14 @@ def _scores(
     silent = due - {line["step"] for line in log.lines}
     fault = None
     if log.tally.lines < counted.lines:
-        fault = f"lacks {counted.lines - log.tally.lines:,} of its {counted.lines:,} lines"
+        missing = counted.lines - log.tally.lines
+        fault = f"has a hole: it lacks {missing:,} of its {counted.lines:,} lines"
     elif log.tally != counted:
-        fault = "has been changed in its lines"
+        fault = "has been changed"
     elif "log" not in newest and (silent or due - set(returns) - {newest["step"]}):
-        fault = "lacks some of its lines"
+        fault = "has a hole: it lacks some of its lines"
     scores = Scores(
         {x: returns[x] for x in steps if x in returns}, unknown | (due if fault else set())
     )
-    where = (
-        f"up to step {newest['step']:,}. The log keeps that hole, and no checkpoint is lost for it."
-    )
-    return scores, fault and f"{directory.metrics} {fault} {where}"
+    warning = f"{directory.metrics} {fault} up to step {newest['step']:,}."
+    return scores, fault and f"{warning} No checkpoint is pruned because of that."
