@@ -44,7 +44,7 @@ def test_refusals(name, kwargs, told):
 
 def assert_depends_on_its_seed_alone(name):
     task = simulator(f"dmc/{name}")
-    action = np.asarray(task.spec.actions.high) / 2
+    action = np.minimum(task.spec.actions.high, 1) / 2
 
     def play(env, seed):
         return [env.reset(seed)[0], *(env.step(action)[0] for _ in range(3))]
