@@ -32,7 +32,7 @@ XQC = {
     "dmc/finger-turn_hard": 326,
 }
 MUJOCO, DMC = list(XQC)[:5], list(XQC)[5:]
-SEEDS = measure.SEEDS[:3]
+SEEDS = measure.SEEDS[1:4]  # Seed 0 was seen while tuning.
 PATIENCE = 4 * 3600
 
 
@@ -47,7 +47,7 @@ class Run(NamedTuple):
 TABLES = {
     "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in SEEDS],
     "dmc": [Run(env, seed, 50_000) for env in DMC for seed in SEEDS],
-    "long": [Run("gymnasium/Walker2d-v5", 0, 500_000), Run("dmc/humanoid-walk", 0, 250_000)],
+    "long": [Run("gymnasium/Walker2d-v5", 1, 500_000), Run("dmc/humanoid-walk", 1, 250_000)],
 }
 
 
