@@ -6,6 +6,7 @@ Song et al. 2019. The target policy collects a rollout. Each gradient step on a 
   3. fits the policy to the actions of those steps, within a second KL budget (the M-step).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import stoix_like
+from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.collectives import all_gather, local_shard
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import WorldModel
@@ -61,14 +63,22 @@ class VMPO(OnPolicy[VMPOConfig]):
         due = rollouts % config.target_period == 0
         return agent._replace(params=agent.params.with_target_moved(1.0 * due)), metrics
 
-    def loss(self, batch: Batch, weights: Tree, duals: Duals) -> tuple[Array, Metrics]:
+    def minibatch_loss(self, advantages: Array) -> tuple[Callable, Tree]:
+        """An accelerator finds all medians in one sort, unless a subclass has its own loss."""
+        if on_accelerator() and type(self).loss is VMPO.loss:
+            return self.loss, median(all_gather(advantages).swapaxes(0, 1))
+        return super().minibatch_loss(advantages)
+
+    def loss(
+        self, batch: Batch, weights: Tree, duals: Duals, cutoff: Array | None = None
+    ) -> tuple[Array, Metrics]:
         """The sum of the critic's, the temperature's, the policy's and the alphas' losses."""
         config, (action, old_policy) = self.config, batch.extras
         policy, value = self.network.bind(weights)(batch.obs)
         critic_loss = 0.5 * ((value - batch.target) ** 2).mean()
 
         q_weights, temperature_loss, e_metrics = top_half(
-            batch.advantage, duals.temperature, config.epsilon
+            batch.advantage, duals.temperature, config.epsilon, cutoff
         )
         policy_loss = -(q_weights * policy.log_prob(action)).mean()
         kl_loss, m_metrics = kl_penalty(policy, old_policy, duals.alpha, config)
@@ -84,15 +94,23 @@ class VMPO(OnPolicy[VMPOConfig]):
         }
 
 
-def top_half(advantage: Array, temperature: Array, epsilon: float) -> tuple[Array, Array, Metrics]:
+def median(parts: Array) -> Array:
+    """The lowest advantage [...] in the better half of `parts` [..., devices, steps]."""
+    scores = jax.lax.collapse(parts, -2)
+    return jax.lax.top_k(scores, max(scores.shape[-1] // 2, 1))[0][..., -1]
+
+
+def top_half(
+    advantage: Array, temperature: Array, epsilon: float, cutoff: Array | None = None
+) -> tuple[Array, Array, Metrics]:
     """One E-step over the better half of the steps on all devices, as if they were one state's.
 
     Takes this device's `advantage` [steps], and returns as `e_step` does. The weights [steps] have
-    a mean of 1 over all devices.
+    a mean of 1 over all devices. `cutoff` is their `median`, if that is known.
     """
     parts = all_gather(advantage)
     scores = parts.ravel()
-    kept = scores >= jax.lax.top_k(scores, max(len(scores) // 2, 1))[0][-1]
+    kept = scores >= (median(parts) if cutoff is None else cutoff)
     log_prior = jnp.where(kept, -jnp.log(kept.sum()), -jnp.inf)
     weights, loss, metrics = e_step(scores, log_prior, temperature, epsilon)
     return len(scores) * local_shard(weights.reshape(parts.shape)), loss, metrics

@@ -28,15 +28,14 @@ def compile_for(system, *words):
 
 
 def test_needs_are_told_and_a_misfit_fails_with_cpu_devices_as_the_chips(monkeypatch, capsys):
-    monkeypatch.setattr(ahead_of_time, "devices_of", lambda name: jax.devices())
-    monkeypatch.setitem(ahead_of_time.CAPACITY_GIB, "v5e", 2**-20)
+    monkeypatch.setattr(ahead_of_time, "target_of", lambda name: (jax.devices(), 1024))
     assert mpo_command(*TINY, "compile_for=v5e:2x2") == 1
     shown, told = capsys.readouterr()
     assert re.search(r"memory +[\d.]+ .B of 1.0 kB", shown)
     assert re.search(r"FLOPs +[1-9]", shown)
     assert "all-reduce" in shown
     assert "all-gather" not in shown
-    assert "does not fit a v5e:2x2 slice" in told
+    assert "does not fit v5e:2x2" in told
     assert not list(Path().iterdir())
 
 
@@ -84,6 +83,8 @@ def test_replay_and_environments_are_never_gathered(system, name):
         ("v5:2x4", "Did you mean"),
         ("v4:0x2x2", "from 1"),
         ("v4:2x4", "3 sides"),
+        ("h10", "Did you mean"),
+        ("h100:2x4", "from 1 to 16 cards"),
     ],
 )
 def test_a_slice_that_does_not_exist_is_refused(name, cause, capsys):

@@ -9,11 +9,12 @@ from tests import bucket
 from tests.support import FIXTURES, TINY, finish, launch, mpo_run, untimed_lines
 
 SCRIPT = """
-import json, sys
+import json, sys, types
 from etils.epath import Path
 import stoix_like
 from stoix_like.cli import tools, train
 from stoix_like.storage import lock
+from stoix_like.sweep.ledger import Ledger
 from systems.mpo import MPO
 
 lock.RENEW_SECONDS = 0.5
@@ -22,10 +23,14 @@ train.run(MPO, [*words, f"run_dir={run}", "total_steps=192"])
 Path(run, "checkpoints/256/state/_METADATA").write_text("{")  # A save that a crash cut short.
 train.run(MPO, [*words, f"run_dir={run}", "total_steps=320"])
 tools.run(["export", run, "out=gs://research/policy"])
+ledger = Ledger(Path("gs://research/sweep"))
+(ledger.root / "runs/b/config.yaml").write_text("{")
+ledger.set_aside(types.SimpleNamespace(id="b"), ledger.root / "runs/b", "It is damaged.")
 print(json.dumps({
     "lines": Path(run, "metrics.jsonl").read_text(),
     "files": sorted(x.name for x in Path(run).iterdir()),
     "steps": sorted(x.name for x in Path(run, "checkpoints").iterdir()),
+    "aside": [x.name for x in Path("gs://research/sweep/damaged/b-1").iterdir()],
     "exported": stoix_like.load_policy("gs://research/policy").step,
 }))
 """
@@ -41,6 +46,7 @@ def test_a_run_lives_resumes_and_exports_in_a_bucket(monkeypatch):
     assert not list(Path().glob("[!.]*"))
     found = json.loads(out.splitlines()[-1])
     assert (found["steps"], found["exported"]) == (["256", "320"], 320)
+    assert found["aside"] == ["config.yaml"]
     assert found["files"] == [
         *("checkpoints", "config.yaml", "learning_curve.png", "metrics.jsonl", "run.json")
     ]

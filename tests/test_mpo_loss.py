@@ -249,12 +249,13 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
     agent = jax.jit(system.init)(KEY)
     steps = jax.tree.map(lambda x: np.stack([x] * 4, 1), batch)
     buffer = jax.jit(system.replay.add)(agent.buffer_state, steps)
-    update = on_devices(functools.partial(system._update, Optimiser(system.config)))
+    optimiser = Optimiser(system.config)
+    update = on_devices(lambda buffer, state, now: system._update(buffer, optimiser, *state, now))
     state, buffer = jax.device_put((agent[:2], buffer), replicated(mesh()))  # Or it compiles twice.
     assert_same_bits(state[0].ac_params, state[0].target_ac_params)
     for step in (1, 2, 3, 4):
         before = state[0].target_ac_params
-        state, _ = update(buffer, state, (jax.random.split(KEY, 3), None))
+        *state, _ = update(buffer, tuple(state), (jax.random.split(KEY, 3), None))
         share = tau * (step % period == 0)
         for new, old, online in zip(
             *map(jax.tree.leaves, (state[0].target_ac_params, before, state[0].ac_params)),

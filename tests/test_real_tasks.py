@@ -11,6 +11,7 @@ from PIL import Image
 
 from stoix_like.config import presets
 from stoix_like.config.catalogue import find_system
+from stoix_like.runtime.anakin import episodes
 from tests.support import (
     AS_A_USER,
     KEY,
@@ -119,6 +120,23 @@ def test_a_playground_task_has_its_own_spaces_and_pays_as_it_should():
     state, _ = jax.jit(task.reset)(KEY)
     _, after = jax.jit(task.step)(state, np.zeros(1, np.float32), KEY)
     assert 1.8 < after.reward <= 2
+
+
+@slow
+def test_warp_plays_a_task_with_contacts_as_mjx_does():
+    def heights(task):
+        def step(state, _):
+            state, after = episodes.step(task, state, np.zeros((3, 4), np.float32))
+            return state, after.observation.agent_view[:, 0]
+
+        return jax.lax.scan(step, episodes.start(task, KEY, 3)[0], length=60)[1]
+
+    tasks = (
+        simulator("playground/HopperStand", impl=x, episode_length=50) for x in ("jax", "warp")
+    )
+    mjx, warp = (jax.jit(heights, static_argnums=0)(task) for task in tasks)
+    assert -1.5 < warp.min() < -0.5  # It has fallen onto the floor, and not through it.
+    np.testing.assert_allclose(warp[np.r_[:5, 49:55]], mjx[np.r_[:5, 49:55]], atol=0.02)
 
 
 @slow

@@ -11,7 +11,7 @@ from scipy import stats
 from stoix_like.core import sampling
 from stoix_like.networks.cpu_kernels import dense_product
 from stoix_like.platform import patches
-from stoix_like.runtime.anakin import episodes, learner
+from stoix_like.runtime.anakin import episodes, learner, resets
 from tests.support import KEY, Trainer, simulator, small
 
 
@@ -71,7 +71,7 @@ def test_gamma_draws_follow_the_gamma_distribution():
 
 
 def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
-    task, count = simulator("gymnax/cartpole"), episodes.QUEUE_THRESHOLD + 3
+    task, count = simulator("gymnax/cartpole"), resets.QUEUE_THRESHOLD + 3
 
     def play():
         def step(state, _):
@@ -84,7 +84,7 @@ def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
     at_once = jax.jit(lambda: play())()
     ends = queued[1].last.sum(1)
     assert ends.min() == 0
-    assert ends.max() > 2 * count // episodes.RESET_FRACTION
+    assert ends.max() > 2 * count // resets.RESET_FRACTION
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), queued, at_once)
 
 

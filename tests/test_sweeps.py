@@ -110,7 +110,7 @@ def test_damage_is_mended_and_nothing_is_deleted(sweep):
 
     (the_run() / "metrics.jsonl").write_text("")
     assert sweep()[::2] == (0, ["train", "evaluate", "diagnose", "select", "report"])
-    (aside,) = Path("sweep/damaged").iterdir()
+    (aside,) = Path("sweep/damaged").glob("*-1")
     assert list(aside.glob("checkpoints/*/state"))
 
 
@@ -124,7 +124,7 @@ def test_a_run_with_damaged_checkpoints_goes_on_from_the_best_that_is_left(sweep
             shutil.rmtree(folder)
         assert sweep()[2][0] == "train"
         assert table() == before
-    assert len(list(Path("sweep/damaged").iterdir())) == 1
+    assert len(list(Path("sweep/damaged").glob("*/"))) == 1
 
 
 def test_a_failure_stops_only_its_dependants_and_is_tried_again(sweep, monkeypatch):

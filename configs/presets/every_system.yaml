@@ -11,3 +11,13 @@
 - envs: [brax/swimmer]
   settings:
     env: {kwargs: {backend: generalized}}  # The only one that it supports.
+
+- envs: ["*"]
+  accelerator:
+    checkpoint: {replay_in_best: false}
+
+- envs: [gymnasium/*, dmc/*]
+  accelerator:
+    actors: {on_cpu: true}  # Or each step would wait behind the learner's kernels.
+  actors.devices=*:
+    actors: {on_cpu: false}

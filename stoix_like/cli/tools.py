@@ -22,6 +22,7 @@ VERBS = {
     "sweep": "Run or resume the benchmark that a file describes.",
     "report": "Make a page, figures and tables from runs and sweeps.",
 }
+_READ_FILES_ONLY = ("inspect", "export", "report")
 _USAGE = """\
 Usage: stoix-like VERB PATH [KEY=VALUE ...]
 
@@ -33,6 +34,8 @@ verb's keys. To train: python -m systems.mpo env=gymnax/cartpole"""
 
 def main() -> NoReturn:
     """The entry point of `stoix-like`."""
+    if sys.argv[1:] and sys.argv[1] in _READ_FILES_ONLY:  # A live run may hold the accelerator.
+        os.environ["JAX_PLATFORMS"] = "cpu"
     run_and_exit(lambda: run(sys.argv[1:]))
 
 

@@ -130,7 +130,7 @@ def _tuned(
             " other than the classic ones."
         )
     cases = {"memory": own.get("network", {}).get("memory"), "offline": given.dataset.offline}
-    typed = [f"{key}={value}".lower() for key, value in flatten_keys(own)]
+    typed = [f"{key}={x}".lower() for key, value in flatten_keys(own) for x in (value, "*")]
     return layers(preset, *filter(cases.get, cases), *sorted(typed))
 
 

@@ -82,6 +82,10 @@ class CheckpointConfig:
     refill_steps: int = setting(
         0, "Without a saved replay, steps that a resume collects before it learns.", least=0
     )
+    _: KW_ONLY
+    replay_in_best: bool = setting(
+        True, "Save the replay also in a checkpoint that is made only for its evaluation."
+    )
 
 
 @dataclass(frozen=True)
@@ -211,9 +215,15 @@ class RunConfig(Generic[C]):
         most=MAX_STEPS,
         compiled=False,
     )
+    deterministic: bool = setting(
+        False,
+        "On a GPU, use only kernels that give the same bits every time, as other devices do.",
+        adjustable=True,
+        defines_method=False,
+    )
     compile_for: str | None = setting(
         None,
-        "Compile for a TPU slice such as `v5e:2x4`, report what it needs, and stop.",
+        "Compile for GPUs or TPUs, such as `h100:8` or `v5e:2x4`, report the needs, and stop.",
         adjustable=True,
         saved=False,
         sweep_key="the training command",

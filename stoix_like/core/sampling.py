@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.types import Key
 
 PROPOSALS = 6  # Each is accepted 95 times in 100, so all fail less often than once in 1e7.
@@ -26,7 +27,8 @@ def permutations(key: Key, count: int, size: int) -> Array:
         return jnp.where(_coin(jnp.maximum(index, partner) ^ salt), partner, index), None
 
     ordered = jax.lax.broadcasted_iota(jnp.uint32, (count, size), 1)
-    return jax.lax.scan(swap, ordered, (mirrors % size, salts))[0].astype(jnp.int32)
+    shuffled, _ = jax.lax.scan(swap, ordered, (mirrors % size, salts), unroll=on_accelerator())
+    return shuffled.astype(jnp.int32)
 
 
 def _coin(x: Array) -> Array:

@@ -21,7 +21,7 @@ from stoix_like.core.types import LearnerState, Tree
 from stoix_like.data.loader import Loader, sequence_spec_for
 from stoix_like.experiment.resolve import ResolvedRun
 from stoix_like.networks.statistics import RunningStatistics
-from stoix_like.platform import hosts
+from stoix_like.platform import compilation, hosts
 from stoix_like.platform.costs import size_in_bytes
 from stoix_like.platform.placement import learners, make_mesh, place_like
 from stoix_like.rl.actor_critic import ActorCritic
@@ -164,6 +164,7 @@ def build(resolved: ResolvedRun) -> Experiment:
         prefetcher = Prefetcher(loader.batches, loader.shapes, mesh, axis)
     fields: dict[str, Any] = {"system": system, "mesh": mesh, "population": axis}
     fields |= {"anneal_steps": config.anneal_steps or config.total_steps, "prefetcher": prefetcher}
+    fields["options"] = compilation.options_for(mesh.devices.flat[0].platform, config.deterministic)
     if config.dataset.offline:
         runtime: Runtime = Offline(updates=sequences.updates, **fields)
     else:
@@ -175,7 +176,7 @@ def build(resolved: ResolvedRun) -> Experiment:
 
     notices = [*resolved.notices, *findings.notices(task.spec), *_notices(config, runtime, source)]
     if not config.compile_for:
-        _require_room(runtime)
+        require_room(runtime, "the learner state", size_in_bytes(runtime.abstract_state))
     return Experiment(
         config, task, runtime, evaluator, source, loader, notices, [*resolved.warnings, *warnings]
     )
@@ -217,13 +218,13 @@ def _notices(config: RunConfig, runtime: Runtime, source: "SavedPolicy | None") 
         yield "Warning: checkpoints leave out the replay, so a resume will not be exact."
 
 
-def _require_room(runtime: Runtime) -> None:
+def require_room(runtime: Runtime, what: str, needed: int) -> None:
+    """Refuses a run if `what` needs more bytes than all of its devices have."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     devices = runtime.mesh.local_devices
     room = sum((device.memory_stats() or {}).get("bytes_limit", 0) for device in devices)
-    needed, room = size_in_bytes(runtime.abstract_state), (room or host) * hosts.count()
-    if needed > room:
+    if needed > (room := (room or host) * hosts.count()):
         raise UsageError(
-            f"the learner state needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
+            f"{what} needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
             " Lower system.buffer_size, num_envs, num_seeds or the network's widths."
         )

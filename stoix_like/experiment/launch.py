@@ -9,11 +9,12 @@ from etils.epath import Path
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.types import LearnerState
 from stoix_like.experiment import run_info
+from stoix_like.experiment.build import require_room
 from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending, RunContext
 from stoix_like.experiment.loop import Loop
 from stoix_like.experiment.programs import Programs
 from stoix_like.experiment.resume import find_resume_point
-from stoix_like.platform import compilation, hosts
+from stoix_like.platform import compilation, costs, hosts
 from stoix_like.platform.signals import Interrupted, Interrupts, in_background
 from stoix_like.platform.terminal import duration
 from stoix_like.policies.readers.settings import saved_settings
@@ -105,6 +106,8 @@ class Launch(Callback):
             state = self._first_state(programs)
             with runtime.running(state, loop.iteration, self.callbacks.on_warning):
                 compiled = [self.interrupts.wait(program) for program in (advance, evaluate)]
+                peak = costs.peak_bytes(compiled[0]) * runtime.mesh.size
+                require_room(runtime, "the learner's program", peak)
                 self.info["compile_seconds"] = round(time.monotonic() - began, 2)
                 self._record("running")
                 with self.interrupts.deferred():

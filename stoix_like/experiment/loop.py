@@ -44,6 +44,7 @@ class Loop:
         self.metrics, keep = metrics.MetricsWriter(directory.metrics, kept), self.config.checkpoint
         limits = (keep.keep_last, keep.keep_best)
         self.writer = CheckpointWriter(directory.checkpoints, *limits, start.scores)
+        self.writer.rewind(start.step)
         self.writer.settle()  # A crash may have cut the thinning short.
         self._checkpoints, self._interrupts = directory.checkpoints, interrupts
         self.saving_seconds = 0.0  # For which saves have held training up.
@@ -125,8 +126,11 @@ class Loop:
         if evaluating or self._due(config.log.every_steps):
             self._log(self.status.training_lines(size))
         among_best = evaluating and self._evaluate(evaluate)
-        if among_best or overdue or self._due(config.checkpoint.every_steps):
+        if overdue or self._due(config.checkpoint.every_steps):
             self._save()
+        elif among_best:  # The first save and the last must be whole.
+            spared = self.state.buffer_state is not None and not config.checkpoint.replay_in_best
+            self._save(for_evaluation=spared and self.saved_step > 0 and not self.finished)
         if steps := self.step - self._origin[0]:
             rate = steps / (time.monotonic() - self._origin[1])
             self.callbacks.on_progress(self.step, rate, self._latest, evaluating)
@@ -178,17 +182,19 @@ class Loop:
         for line in lines:
             self.callbacks.on_metrics(line)
 
-    def _save(self) -> None:
+    def _save(self, for_evaluation: bool = False) -> None:
         if self.step == self.saved_step:
             return
         began, config, runtime = time.monotonic(), self.config, self.runtime
         self.status.check(self.state.params, self.step)
         self._note_divergences()
+        has_replay = config.checkpoint.replay and not for_evaluation
         progress = {
             "wall_s": self.wall_s,
             **self.status.to_json(),
             "learning_from": runtime.learning_from,
-            "has_replay": config.checkpoint.replay,
+            "has_replay": has_replay,
+            "for_evaluation": for_evaluation,
             "dataset": self.experiment.loader and self.experiment.loader.position(self.iteration),
             # With these a checkpoint can be evaluated even away from its run.
             "system": catalogue.system_name(type(runtime.system)),
@@ -198,10 +204,11 @@ class Loop:
             "log": self.metrics.tally,
         }
         state = runtime.gather_state(self.state)
-        state = state if config.checkpoint.replay else state._replace(buffer_state=None)
+        state = state if has_replay else state._replace(buffer_state=None)
         self._confirm_lock()
         self.metrics.flush()
         self.writer.save(self.step, state, progress)
-        self.saved_step, self._saved_at = self.step, time.monotonic()
+        if not for_evaluation:
+            self.saved_step, self._saved_at = self.step, time.monotonic()
         self.callbacks.on_checkpoint(self._checkpoints / str(self.step))
         self.saving_seconds += time.monotonic() - began

@@ -19,9 +19,8 @@ from stoix_like.platform import compilation, cpu, hosts
 from stoix_like.platform.program_cache import ProgramCache
 from stoix_like.runtime.anakin.learner import Anakin
 
-CLOCK_LAG_NS = (
-    10**8
-)  # A file's times come from a coarser clock, and a module is read before it runs.
+# A file's times come from a coarser clock, and a module is read before it runs.
+CLOCK_LAG_NS = 10**8
 
 
 class Programs:
@@ -29,6 +28,7 @@ class Programs:
 
     def __init__(self, experiment: Experiment) -> None:
         self._cache, folder = None, compilation.local_cache()
+        self._options = experiment.runtime.options
         if folder and is_predictable(experiment):
             self._cache = ProgramCache(
                 Path(folder, "whole"), experiment.devices, compiler(experiment), sources(experiment)
@@ -40,7 +40,7 @@ class Programs:
         """Loads or compiles the program in the background. `lower` is called only if needed."""
         if self._cache:
             return self._cache.start(name, lower, runs_once)
-        return compilation.start(lower(), runs_once)
+        return compilation.start(lower(), runs_once, options=self._options)
 
 
 def is_predictable(experiment: Experiment) -> bool:

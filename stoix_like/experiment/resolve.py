@@ -171,6 +171,8 @@ def _divide(devices: Sequence[Any], actors: ActorsConfig) -> tuple[list[Any], li
     if actors.on_cpu:
         if actors.devices:
             raise UsageError("actors.on_cpu=true and actors.devices cannot both apply.")
+        if "cpu" not in (jax.config.values["jax_platforms"] or "cpu"):
+            raise UsageError("add cpu to JAX_PLATFORMS, or give actors.on_cpu=false.")
         return list(devices), jax.local_devices(backend="cpu")[:1]
     by_process: dict[int, list[Any]] = {}
     for device in devices:

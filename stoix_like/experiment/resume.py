@@ -54,18 +54,22 @@ def find_resume_point(
         directory.require_nothing_lost(info)
         return ResumePoint(fresh, Scores({}, set())), None
     try:
-        restored, faults = checkpoints.newest_readable(folder, lambda x: _read(experiment, x))
+        read = functools.partial(_read, experiment)
+        restored, faults = checkpoints.newest_readable(folder, read, to_resume=True)
     except Unreadable as error:
         advice = "Nothing was changed. To start again from step 0, choose another run_dir."
         raise Unreadable(f"{error}\n{advice}") from error
     start, state, progress = restored
-    steps = [step for step in steps if step <= start.step]
+    later = {step for step in steps if step > start.step}
+    steps = [step for step in steps if step not in later]
     log = _read_log(directory.metrics, progress, set(steps))
     scores, gap = _scores(experiment, directory, steps, progress, log)
     warnings = [*start.warnings, *filter(None, [gap])]
     for step, fault in faults.items():
         place = hosts.from_leader(functools.partial(checkpoints.set_aside, folder / str(step)))
         warnings.append(f"{fault}. It is kept as {place}, and step {start.step} is used.")
+    for step in sorted(later - set(faults)) if faults else ():  # One may be the best of the run.
+        hosts.from_leader(functools.partial(checkpoints.set_aside, folder / str(step)))
     if info.get("status") in ("finished", "interrupted") and info.get("step") not in (
         start.step,
         *faults,

@@ -5,6 +5,8 @@ gradient has them in others. Written in that order it is over ten times as fast.
 
 XLA also packs a transposed left operand slowly, and JAX's own gradient of a dense kernel has one.
 Taken as (g^T x)^T it is a third faster at width 64, and ten times as fast for a narrow output.
+
+A program for an accelerator gets JAX's own forms.
 """
 
 import functools
@@ -15,10 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.accelerator import on_accelerator
+
 
 def convolution(channels: int, size: int, stride: int, **options: Any) -> nn.Conv:
     """A square `flax.linen.Conv` with SAME padding and the fast gradient."""
-    options["conv_general_dilated"] = same_convolution
+    options["conv_general_dilated"] = None if on_accelerator() else same_convolution
     return nn.Conv(channels, (size, size), stride, **options)
 
 
@@ -63,31 +67,28 @@ NARROW = 16  # With fewer inputs than this, JAX's own order is the faster.
 _HUGE = 1e30
 
 
-def dense_product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-    """Stands in for `dot_general` in a `flax.linen.Dense` with default options."""
-    return x @ kernel if len(kernel) < NARROW else _product(x, kernel)
+def dense_product(x: Array, kernel: Array, *_: Any, precision: Any = None, **__: Any) -> Array:
+    """Stands in for `dot_general` in a `flax.linen.Dense`."""
+    if on_accelerator() or len(kernel) < NARROW:
+        return jnp.matmul(x, kernel, precision=precision)
+    return _product(x, kernel, precision)
 
 
-@jax.custom_vjp
-def _product(x: Array, kernel: Array) -> Array:
-    return x @ kernel
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _product(x: Array, kernel: Array, precision: Any) -> Array:
+    return _product_forward(x, kernel, precision)[0]
 
 
-def _product_backward(inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+def _product_forward(x: Array, kernel: Array, precision: Any) -> tuple[Array, Any]:
+    return jnp.matmul(x, kernel, precision=precision), (x, kernel)
+
+
+def _product_backward(_: Any, inputs: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = inputs
-    rows = (part.reshape(-1, part.shape[-1]) for part in (x, grad))
-    of_kernel = jax.lax.platform_dependent(
-        *rows, cpu=_transposed_product, default=lambda x, g: x.T @ g
-    )
-    return grad @ kernel.T, of_kernel
+    return grad @ kernel.T, jax.lax.optimization_barrier(transposed(_rows(grad)) @ _rows(x)).T
 
 
-def _transposed_product(x: Array, grad: Array) -> Array:
-    kept = jax.lax.optimization_barrier  # Or XLA would fold the transposes back in.
-    return kept(kept(grad.T) @ x).T
-
-
-_product.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _product_backward)
+_product.defvjp(_product_forward, _product_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -143,7 +144,7 @@ def _rows(x: Array) -> Array:
 
 def transposed(x: Array) -> Array:
     """`x.T` as an array of its own, which XLA does not fold into the product that takes it."""
-    return jax.lax.optimization_barrier(x.T)
+    return x.T if on_accelerator() else jax.lax.optimization_barrier(x.T)
 
 
 def unfused(logits: Array) -> Array:
@@ -152,4 +153,4 @@ def unfused(logits: Array) -> Array:
     It would otherwise put the last layers and the softmax into one kernel, which is several times
     as slow as its parts.
     """
-    return jax.lax.clamp(-_HUGE, logits, _HUGE)
+    return logits if on_accelerator() else jax.lax.clamp(-_HUGE, logits, _HUGE)

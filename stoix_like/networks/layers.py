@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.system import NetworkConfig
 from stoix_like.core.types import Key, Tree
 from stoix_like.networks.cpu_kernels import dense_product, rms_norm, row_product
@@ -18,8 +19,9 @@ _HIDDEN_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
 
 
 def output_layer(features: int) -> nn.Dense:
-    """A head's last layer. It starts at zero, so the first policy has no preference."""
-    return nn.Dense(features, kernel_init=nn.initializers.zeros, dot_general=dense_product)
+    """A head's last layer, in full float32. It starts at zero, so a policy has no preference."""
+    zeros = nn.initializers.zeros
+    return nn.Dense(features, kernel_init=zeros, precision="highest", dot_general=dense_product)
 
 
 def hidden_layer(features: int, config: NetworkConfig, **options: Any) -> nn.Dense:
@@ -30,7 +32,8 @@ def hidden_layer(features: int, config: NetworkConfig, **options: Any) -> nn.Den
 
 def activate(x: Array, config: NetworkConfig) -> Array:
     """Applies LayerNorm, if the config has it, and then the nonlinearity."""
-    x = nn.LayerNorm(dtype=config.compute_dtype)(x) if config.layer_norm else x
+    if config.layer_norm:  # XLA makes one kernel of the two-pass variance on a GPU.
+        x = nn.LayerNorm(dtype=config.compute_dtype, use_fast_variance=not on_accelerator())(x)
     return getattr(nn, config.activation)(x)
 
 

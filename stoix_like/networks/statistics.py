@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.collectives import device_mean
+from stoix_like.core.accelerator import on_accelerator
+from stoix_like.core.collectives import all_gather, device_mean
 from stoix_like.core.types import Observation, Tree
 
 OBSERVATION_CLIP = 10.0  # In deviations.
@@ -35,8 +36,12 @@ class RunningStatistics(NamedTuple):
         Only centred values are ever squared: E[x^2] - E[x]^2 cancels to noise in float32.
         """
         batch = batch.reshape(-1, *self.mean.shape)
-        mean = device_mean(batch.mean(0))
-        variance = device_mean(((batch - mean) ** 2).mean(0))
+        if on_accelerator() and batch.ndim == 1:  # At every gradient step, so in one exchange.
+            means, variances = all_gather(jnp.stack([batch.mean(), batch.var()])).T
+            mean, variance = means.mean(), variances.mean() + means.var()
+        else:
+            mean = device_mean(batch.mean(0))
+            variance = device_mean(((batch - mean) ** 2).mean(0))
         rate = jnp.maximum(1 / (self.batches + 1), min_rate)
         gap = mean - self.mean
         variance = (1 - rate) * self.variance + rate * variance + rate * (1 - rate) * gap**2

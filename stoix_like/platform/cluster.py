@@ -56,6 +56,16 @@ def running_on_one(environment: Mapping[str, str]) -> bool:
     return "," in listed if listed else "TPU_SKIP_MDS_QUERY" not in environment
 
 
+def owns_its_gpus(environment: Mapping[str, str]) -> bool:
+    """Whether this is a task of Slurm's that shares none of the GPUs which it sees."""
+    tasks, nodes = (environment.get(f"SLURM_STEP_NUM_{x}") for x in ("TASKS", "NODES"))
+    asked = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get(
+        "SLURM_TRES_PER_TASK", ""
+    )
+    sees_one = "," not in environment.get("CUDA_VISIBLE_DEVICES", ",")
+    return bool(tasks) and (tasks == nodes or asked or sees_one)
+
+
 def is_wanted(config: ClusterConfig) -> bool:
     """Whether the run has several processes, by its settings or else by its surroundings."""
     if config.detect is None and not config.coordinator:
@@ -78,9 +88,8 @@ def join(config: ClusterConfig) -> None:
         "initialization_timeout": config.start_timeout + LEAVING_SECONDS,  # Then it would abort.
         "heartbeat_timeout_seconds": config.timeout,
     }
-    tasks, nodes = (os.environ.get(f"SLURM_STEP_NUM_{x}") for x in ("TASKS", "NODES"))
-    if detect and tasks and tasks == nodes and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-        options["local_device_ids"] = []  # JAX would give a node's only task one GPU.
+    if detect and owns_its_gpus(os.environ) and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        options["local_device_ids"] = []  # JAX would pick one GPU, by the task's rank on its node.
     place = (config.coordinator, config.processes, config.process)
     try:
         with Interrupts().handled() as interrupts:
@@ -97,6 +106,10 @@ def join(config: ClusterConfig) -> None:
             " cluster.processes and cluster.process, or cluster.detect=false."
         ) from error
     except RuntimeError as error:
+        # A TPU VM looks like a slice until JAX has started, and then it is too late to join.
+        guessed = not (config.detect or config.coordinator) and "before any JAX" in str(error)
+        if guessed and jax.default_backend() == "tpu" and jax.process_count() == 1:
+            return
         raise RunError(f"the cluster could not be joined: {first_line(error)}") from error
 
 

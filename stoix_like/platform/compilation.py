@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,8 +17,18 @@ from stoix_like.platform.signals import in_background
 _this_thread = threading.local()
 
 
+def options_for(platform: str, deterministic: bool) -> dict[str, Any]:
+    """XLA's options for a run's programs. Only a GPU has any."""
+    if platform != "gpu":
+        return {}
+    return {"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}
+
+
 def start(
-    program: Lowered, runs_once: bool = False, if_new: Callable[[Compiled], None] | None = None
+    program: Lowered,
+    runs_once: bool = False,
+    if_new: Callable[[Compiled], None] | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> "Future[Compiled]":
     """Compiles `program` in a thread of its own.
 
@@ -27,14 +37,15 @@ def start(
         runs_once: On a CPU such a program is not optimised, which would cost more than it saves.
         if_new: Is given the program unless it came from JAX's cache. One from there has lost its
             object code, and would fail only when it had been stored again, loaded and called.
+        options: XLA's, from `options_for`.
     """
     if if_new:
         _notice_misses()
-    plain = runs_once and jax.default_backend() == "cpu"
-    options: Any = {"xla_backend_optimization_level": 0} if plain else None
+    if runs_once and jax.default_backend() == "cpu":
+        options = {"xla_backend_optimization_level": 0}
 
     def compile() -> Compiled:
-        compiled = program.compile(options)
+        compiled = program.compile(dict(options) if options else None)
         if if_new and getattr(_this_thread, "missed", False):
             if_new(compiled)
         # The compiler frees more than a small run ever needs, and glibc would hold on to it.
@@ -62,12 +73,18 @@ def local_cache() -> str | None:
 
 
 def enable_cache() -> str | None:
-    """Turns JAX's compilation cache on, or returns the reason why it cannot be written."""
+    """Turns JAX's compilation cache on, or returns the reason why it must be off."""
     if not jax.config.values["jax_enable_compilation_cache"]:
         return None
     folder = jax.config.values["jax_compilation_cache_dir"]
     folder = folder or os.path.join(platformdirs.user_cache_dir("stoix-like"), "compiled")
-    if "://" not in folder:
+    if "://" in folder:  # XLA keeps a GPU's tuning beside it, and can do so only on a disk.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    elif jax.process_count() > 1 and jax.default_backend() == "gpu":
+        # Only process 0 writes. One that then compiled alone would wait for its share of tuning.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return "No compilation cache: GPUs on several processes need one that is in a bucket."
+    else:
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:

@@ -25,6 +25,7 @@ _JAX_SETTINGS = (
     "jax_enable_preemption_service",
     "jax_enable_compilation_cache",
     "jax_compilation_cache_dir",
+    "jax_persistent_cache_enable_xla_caches",
     "jax_persistent_cache_min_compile_time_secs",
 )
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

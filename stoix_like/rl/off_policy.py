@@ -121,9 +121,9 @@ class OffPolicy(ActorCritic[C]):
     ) -> tuple[Agent, Metrics]:
         """As `learn`, with each batch led by its part of `recorded` [updates, T, B']."""
         optimiser = Optimiser(self.config, progress)
-        update = functools.partial(self._update, optimiser, agent.buffer_state)
+        update = functools.partial(self._update, agent.buffer_state)
         inputs = (jax.random.split(key, (self.config.updates, 1 + self.batch_keys)), recorded)
-        (params, states), metrics = jax.lax.scan(update, (agent.params, agent.opt_states), inputs)
+        params, states, metrics = optimiser.phase(update, agent.params, agent.opt_states, inputs)
         if self.config.await_reward and recorded is None:
             # With nothing to prefer the duals would sink, and the first few rewards decide all.
             warm = self.replay.is_warm_since_a_reward(agent.buffer_state)
@@ -137,18 +137,18 @@ class OffPolicy(ActorCritic[C]):
         return Lesson._make(OffPolicy.sequence_spec(self, fraction) or ())
 
     def _update(
-        self, optimiser: Optimiser, buffer: Tree, state: tuple[Params, OptStates], inputs: Tree
-    ) -> tuple[tuple[Params, OptStates], Metrics]:
+        self, buffer: Tree, optimiser: Optimiser, params: Params, states: OptStates, inputs: Tree
+    ) -> tuple[Params, OptStates, Metrics]:
         """One gradient step, and then target <- target + tau (online - target) if that is due."""
-        config, (params, opt_states), (keys, recorded) = self.config, state, inputs
+        config, (keys, recorded) = self.config, inputs
         steps, memory = self._burn_in(params, self._sample(buffer, recorded, keys[0]))
         sample = Sample(steps, memory, recorded.reward.shape[1] if recorded else 0, buffer is None)
         batch = self.prepare_batch(params, sample, keys[1:])
         loss = functools.partial(self.loss, batch)
-        params, opt_states, metrics = optimiser.step(loss, batch.params, opt_states)
+        params, states, metrics = optimiser.step(loss, batch.params, states)
         period = self.target_update_period
-        due = 1 if period == 1 else opt_states.gradient_steps % period == 0
-        return (params.with_target_moved(config.tau * due), opt_states), metrics
+        due = 1 if period == 1 else states.gradient_steps % period == 0
+        return params.with_target_moved(config.tau * due), states, metrics
 
     def _sample(self, buffer: Tree, recorded: SequenceBatch | None, key: Key) -> Tree:
         """A batch [T, B]: the recorded sequences [T, B'], and then as many from replay as fit."""

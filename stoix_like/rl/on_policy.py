@@ -1,8 +1,8 @@
 """The base of the systems that learn from the latest rollout alone, in passes over minibatches."""
 
-import functools
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -52,6 +52,14 @@ class OnPolicy(ActorCritic[C]):
     def loss(self, batch: Batch, weights: Tree, duals: Any) -> tuple[Array, Metrics]:
         """The scalar to minimise over `weights` and `duals`, and the metrics to log."""
 
+    def minibatch_loss(self, advantages: Array) -> tuple[Callable, Tree]:
+        """A loss that takes one more argument than `loss`, and that argument for each minibatch.
+
+        It lets a system do for all `advantages` [minibatches, steps] at once what `loss` would do
+        for each in turn.
+        """
+        return lambda batch, weights, duals, _: self.loss(batch, weights, duals), None
+
     def learn(
         self, agent: Agent, rollout: Rollout, key: Key, progress: Array
     ) -> tuple[Agent, Metrics]:
@@ -64,21 +72,24 @@ class OnPolicy(ActorCritic[C]):
         length = 1 if batch.obs.memory is None else config.rollout_length
         count = len(batch.target) // length
         sequences = jax.tree.map(lambda x: x.reshape(length, count, *x.shape[1:]), batch)
-
-        def loss(part: Batch, weights: Tree, duals: Tree) -> tuple[Array, Metrics]:
-            """The loss on sequences [length, size], whose memory is unrolled with `weights`."""
-            obs = part.obs._replace(memory=self.network.unroll(weights, part.obs)[0])
-            return self.loss(_merge_time(part._replace(obs=obs)), weights, duals)
-
-        def update(state: tuple[Params, OptStates], chosen: Array) -> tuple[Tree, Metrics]:
-            """One gradient step on the sequences with the indices `chosen` [size]."""
-            part = jax.tree.map(lambda x: x[:, chosen], sequences)
-            params, opt_states, metrics = optimiser.step(functools.partial(loss, part), *state)
-            return (params, opt_states), metrics
-
         order = minibatch_indices(key, count, config.epochs, config.minibatches)
-        (params, opt_states), metrics = jax.lax.scan(update, (params, agent.opt_states), order)
-        return Agent(params, opt_states), {**critic_metrics, **metrics}
+        advantages = sequences.advantage.T[order].reshape(len(order), -1)
+        loss_with, prepared = self.minibatch_loss(advantages)
+
+        def update(optimiser: Optimiser, params: Params, states: OptStates, now: Tree) -> Tree:
+            """One gradient step on the sequences with the indices `chosen` [size]."""
+            chosen, extra = now
+            part = jax.tree.map(lambda x: x[:, chosen], sequences)
+
+            def loss(weights: Tree, duals: Tree) -> tuple[Array, Metrics]:
+                obs = part.obs._replace(memory=self.network.unroll(weights, part.obs)[0])
+                return loss_with(_merge_time(part._replace(obs=obs)), weights, duals, extra)
+
+            return optimiser.step(loss, params, states)
+
+        inputs = (order, prepared)
+        params, states, metrics = optimiser.phase(update, params, agent.opt_states, inputs)
+        return Agent(params, states), {**critic_metrics, **metrics}
 
     def _advantages(self, params: Params, rollout: Rollout) -> tuple[Params, Batch, Metrics]:
         """Generalised advantage estimation, A_t = G_t^lambda - V(s_t), on a rollout [T, B].

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from stoix_like.core.accelerator import Flat
 from stoix_like.core.system import Mode, SystemConfig
 from stoix_like.core.types import Observation, Tree
 from stoix_like.networks.actor_critic import ActorNetwork
@@ -91,11 +92,12 @@ class Params(NamedTuple):
 
     def with_target_moved(self, fraction: Array | float) -> "Params":
         """target + fraction (online - target): a `fraction` [] of 1 copies, and 0 does nothing."""
-        target = optax.incremental_update(self.ac_params, self.target_ac_params, fraction)
-        return self._replace(target_ac_params=target)
+        return self._replace(target_ac_params=self._approached(self.target_ac_params, fraction))
 
     def with_average_moved(self, decay: float, steps: Array) -> "Params":
         """Updates the moving average, corrected for its bias after `steps` [] as in Adam."""
         fraction = (1 - decay) / (1 - decay**steps)
-        average = optax.incremental_update(self.ac_params, self.ema_ac_params, fraction)
-        return self._replace(ema_ac_params=average)
+        return self._replace(ema_ac_params=self._approached(self.ema_ac_params, fraction))
+
+    def _approached(self, copy: Tree, fraction: Array | float) -> Tree:
+        return Flat(copy).call(optax.incremental_update, self.ac_params, copy, fraction)

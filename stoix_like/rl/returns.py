@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.accelerator import linear_recurrence, on_accelerator
+
 
 class NStep(NamedTuple):
     """The target is `reward + discount * value(successor of step last)`."""
@@ -110,6 +112,11 @@ def off_policy_returns(
         The returns, [T, ...].
     """
     chex.assert_equal_shape([reward, terminated, truncated, next_value, trace, baseline])
+    discount, ended = gamma * ~terminated, terminated | truncated
+    if on_accelerator():
+        passed = jnp.where(ended, 0, discount * jnp.roll(trace, -1, 0)).at[-1].set(0)
+        taken = jnp.where(passed == 0, 0, passed * jnp.roll(baseline, -1, 0))
+        return linear_recurrence(reward + discount * next_value - taken, passed)
 
     def step_back(correction: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
         """From c_{t+1} (G_{t+1} - b_{t+1}) [...] to the same for t, and G_t."""
@@ -117,5 +124,5 @@ def off_policy_returns(
         target = reward + discount * (next_value + jnp.where(ended, 0, correction))
         return trace * (target - baseline), target
 
-    steps = (reward, gamma * ~terminated, terminated | truncated, next_value, trace, baseline)
+    steps = (reward, discount, ended, next_value, trace, baseline)
     return jax.lax.scan(step_back, jnp.zeros_like(reward[0]), steps, reverse=True)[1]

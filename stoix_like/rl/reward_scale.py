@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flashbax.buffers.trajectory_buffer import TrajectoryBufferState
 from jax import Array
 
+from stoix_like.core.accelerator import linear_recurrence, on_accelerator
 from stoix_like.core.collectives import device_max
 from stoix_like.core.types import Agent, Rollout
 from stoix_like.networks.statistics import RunningStatistics
@@ -66,6 +67,9 @@ def with_rewards(agent: Agent, rollout: Rollout, gamma: Array | float) -> Agent:
 
 def discounted_sums(before: Array, rollout: Rollout, gamma: Array | float) -> Array:
     """G after each step of a rollout [T, B], from the sums [B] `before` it."""
+    if on_accelerator():
+        kept = jnp.where(rollout.obs.step_count == 0, 0, gamma)
+        return linear_recurrence(rollout.reward.at[0].add(kept[0] * before)[::-1], kept[::-1])[::-1]
 
     def add(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         reward, step_count = step

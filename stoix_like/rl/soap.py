@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from stoix_like.core.accelerator import Flat, on_accelerator
 from stoix_like.core.types import Tree
 
 MAX_INPUTS = 1024  # A kernel with more gets plain Adam, as a basis costs the cube of its size.
@@ -29,8 +30,11 @@ class SoapState(NamedTuple):
     inverse: Tree  # The basis transposed, which a CPU is slow to do at every step.
 
 
-def scale_by_soap() -> optax.GradientTransformation:
-    """Takes the place of `optax.scale_by_adam`, which it is for every weight but a matrix."""
+def scale_by_soap(refresh: bool = True) -> optax.GradientTransformation:
+    """Takes the place of `optax.scale_by_adam`, which it is for every weight but a matrix.
+
+    Without `refresh` the bases stay as they are until the caller asks for `refreshed_since`.
+    """
     adam = optax.scale_by_adam()
 
     def init(weights: Tree) -> SoapState:
@@ -39,20 +43,28 @@ def scale_by_soap() -> optax.GradientTransformation:
 
     def update(grads: Tree, state: SoapState, weights: Tree = None) -> tuple[Tree, SoapState]:
         rotated = _for_kernels(lambda x, basis: basis @ x, grads, state.basis)
-        step, moments = adam.update(rotated, state.adam)
+        step, moments = Flat(grads).call(adam.update, rotated, state.adam)
         step = _for_kernels(lambda x, inverse: inverse @ x, step, state.inverse)
 
         def measure(covariance: Tree) -> Tree:
             return jax.tree.map(_measured, grads, covariance)
 
-        count = _of_any_member(moments.count)
-        due = count % MEASURE_PERIOD == 0
-        covariance = _when(due, measure, state.covariance)
+        due = _of_any_member(moments.count) % MEASURE_PERIOD == 0
+        if on_accelerator():  # A branch would cost more than the products.
+            covariance = optax.tree.where(due, measure(state.covariance), state.covariance)
+        else:
+            covariance = _when(due, measure, state.covariance)
         state = state._replace(adam=moments, covariance=covariance)
-        due &= (count % REFRESH_PERIOD == 0) | (count & (count - 1) == 0)
-        return step, _when(due, _refreshed, state)
+        return step, refreshed_since(1, state) if refresh else state
 
     return optax.GradientTransformation(init, update)
+
+
+def refreshed_since(steps: int, state: SoapState) -> SoapState:
+    """Gives the kernels new bases, if those fell due within the latest `steps` gradient steps."""
+    count = _of_any_member(state.adam.count) - jnp.arange(steps)
+    periodic, doubled = count % REFRESH_PERIOD == 0, count & (count - 1) == 0
+    return _when(((count >= MEASURE_PERIOD) & (periodic | doubled)).any(), _refreshed, state)
 
 
 def _identity_basis(weight: Array) -> Array | None:

@@ -3,9 +3,9 @@
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
+from stoix_like.core.accelerator import ITERATIONS, on_accelerator
 from stoix_like.core.collectives import AXIS, device_mean
 from stoix_like.core.recordings import SequenceBatch
 from stoix_like.core.system import System
@@ -58,6 +59,7 @@ class Runtime(ABC):
 
     Attributes:
         prefetcher: The source of recorded sequences, in a run with a dataset.
+        options: Those of XLA, with which the programs are to be compiled.
         abstract_state: The state's shapes and shardings. A leaf without one is kept on the host.
     """
 
@@ -66,6 +68,7 @@ class Runtime(ABC):
     anneal_steps: int
     population: PopulationAxis = SINGLE_AGENT
     prefetcher: Prefetcher | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
     abstract_state: LearnerState = field(init=False)
 
     def __post_init__(self) -> None:
@@ -172,16 +175,21 @@ class Runtime(ABC):
         rollout = rollout._replace(info=rollout.info._replace(unstable=None))
         agent = system.remember(agent, rollout)
 
-        @jax.jit
         def learn(agent: Agent) -> tuple[Agent, IterationMetrics]:
             method: Callable = system.learn if recorded is None else system.learn_with_dataset
             progress = hyperparams.progress(iteration)
             agent, metrics = method(agent, recorded or rollout, key, progress)
             return agent, of_learning(metrics)
 
-        nothing = jax.tree.map(jnp.zeros_like, learn.eval_shape(agent)[1])
         warm = iteration >= hyperparams.warmup
-        agent, learnt = jax.lax.cond(warm, learn, lambda same: (same, nothing), agent)
+        if on_accelerator():  # It learns in vain during the warm-up, and so needs no branch.
+            after, learnt = learn(agent)
+            agent = jax.tree.map(lambda x, y: x if x is y else jnp.where(warm, x, y), after, agent)
+            learnt = jax.tree.map(lambda x: jnp.where(warm, x, 0), learnt)
+        else:
+            once = jax.jit(learn)  # So that one trace serves for its shapes and for the branch.
+            nothing = jax.tree.map(jnp.zeros_like, once.eval_shape(agent)[1])
+            agent, learnt = jax.lax.cond(warm, once, lambda same: (same, nothing), agent)
         return agent, joined(of_rollout, learnt)
 
 
@@ -263,5 +271,6 @@ class DeviceRuntime(Runtime):
             return state, carry[1].at[index].set(metrics.values)
 
         history = jnp.zeros((MAX_ITERATIONS, *metrics.values.shape))
-        state, history = jax.lax.fori_loop(0, count, body, (state, history))
+        with jax.named_scope(ITERATIONS):
+            state, history = jax.lax.fori_loop(0, count, body, (state, history))
         return state, IterationMetrics(metrics.names, device_mean(history))

@@ -53,6 +53,13 @@ def saved_steps(folder: Path) -> list[int]:
     return [x for x in steps_in(folder) if not remote or (folder / str(x) / MARKER).exists()]
 
 
+def is_for_evaluation(checkpoint: Path) -> bool:
+    """Whether it was saved without the replay for its score alone. No run resumes from it."""
+    with contextlib.suppress(Unreadable):
+        return bool(read_progress(checkpoint).get("for_evaluation"))
+    return False
+
+
 def recorded_returns(progress: Progress) -> dict[int, list[float]]:
     """The `Scores.returns` that a checkpoint knows: its own, and those of the ones before it."""
     return {int(step): each for step, each in progress.get("returns", {}).items()}
@@ -111,14 +118,20 @@ def _require_fit(checkpoint: Path, saved: dict[str, Any], wanted: dict[str, Any]
             raise UsageError(f"{checkpoint} has {has} at {path}, where {needs} is needed. {cause}")
 
 
-def newest_readable(folder: Path, read: Callable[[Path], T]) -> tuple[T, dict[int, str]]:
+def newest_readable(
+    folder: Path, read: Callable[[Path], T], to_resume: bool = False
+) -> tuple[T, dict[int, str]]:
     """Calls `read` on the newest checkpoint, and on older ones while it raises `Unreadable`.
+
+    `to_resume` passes over those that were saved only for their evaluation.
 
     Returns:
         What `read` returned, and by step what is wrong with each newer checkpoint.
     """
     faults: dict[int, str] = {}
     for step in reversed(saved_steps(folder)):
+        if to_resume and is_for_evaluation(folder / str(step)):
+            continue
         try:
             return read(folder / str(step)), faults
         except Unreadable as error:
@@ -152,11 +165,13 @@ class CheckpointWriter:
         with files.reraise_as(self._failure):
             self.steps = saved_steps(folder)  # This includes a save that is under way.
             self._unsettled = list(self.steps)
+            self._for_evaluation = {x for x in self.steps if is_for_evaluation(folder / str(x))}
             self._remove_leftovers(unmarked=set(steps_in(folder)) - set(self.steps))
 
     def save(self, step: int, state: Tree, progress: Mapping) -> None:
         """Starts a save, and returns as soon as `state` may be donated. Collective."""
         self.settle()
+        self.rewind(step - 1)
         plain, kept = trees.to_plain(state), {*self.steps, step}
         facts = {"step": step, **progress, "checksums": trees.checksums(plain)}
         facts["returns"] = {str(x): each for x, each in self.scores.returns.items() if x in kept}
@@ -169,6 +184,17 @@ class CheckpointWriter:
         self._attempt(lambda: self._writer.save(self._folder / str(step), items))
         self.steps.append(step)
         self._unsettled.append(step)
+        self._for_evaluation |= {step} if progress.get("for_evaluation") else set()
+
+    def rewind(self, step: int) -> None:
+        """Deletes what was saved for its evaluation after `step`, which the run will redo."""
+        if later := {x for x in self._for_evaluation & set(self.steps) if x > step}:
+            self.steps = [x for x in self.steps if x not in later]
+            self._unsettled = [x for x in self._unsettled if x not in later]
+            self._for_evaluation -= later
+            with files.reraise_as(self._failure):
+                for x in later:
+                    self._delete(self._folder / str(x))
 
     def note_returns(self, step: int, returns: list[float]) -> bool:
         """Takes in the members' returns, and tells whether they earn a place among the best."""
@@ -190,16 +216,21 @@ class CheckpointWriter:
     def settle(self) -> None:
         """Waits for the save that is under way, then deletes what is neither recent nor best."""
         self._attempt(self._writer.wait_until_finished)
-        best = self.scores.best_first(self.steps)[: self._keep_best]
+        whole = [x for x in self.steps if x not in self._for_evaluation]
+        survivors = [x for x in self.steps if x <= max(whole, default=0)]  # Of a resume from now.
+        best = [x for among in (self.steps, survivors) for x in self._best(among)]
         unscored = self.scores.lost - set(self.scores.returns)
         with files.reraise_as(self._failure):
             while self._unsettled:
                 checkpoint = self._folder / str(self._unsettled.pop())
                 for item in ("", "state", "progress"):
                     trees.blank_marker(checkpoint / item)
-            for step in set(self.steps[: -self._keep_last]) - {*best, *unscored}:
+            for step in set(self.steps) - {*whole[-self._keep_last :], *best, *unscored}:
                 self.steps.remove(step)
                 self._delete(self._folder / str(step))
+
+    def _best(self, steps: list[int]) -> list[int]:
+        return self.scores.best_first(steps)[: self._keep_best]
 
     def _attempt(self, action: Callable[[], object]) -> None:
         """Calls Orbax. If that fails, forgets the save under way and removes its files."""

@@ -107,6 +107,8 @@ def checksums(tree: Tree) -> dict[str, int]:
     """
 
     def words(array: Any) -> int:
+        if isinstance(array, jax.Array) and is_summed_in_place(array):
+            return int(_sum_of_words(array))
         host = np.ascontiguousarray(array)
         return int(host.view(f"u{min(host.itemsize, 4)}").sum(dtype=np.uint32))
 
@@ -117,6 +119,16 @@ def checksums(tree: Tree) -> dict[str, int]:
 
     parts = hosts.all_gather_json({path: total(leaf) for path, leaf in by_path(tree).items()})
     return {path: sum(part[path] for part in parts) % 2**32 for path in parts[0]}
+
+
+def is_summed_in_place(array: jax.Array) -> bool:
+    """Whether compiling a sum for it costs less than copying it from its device to the host."""
+    return array.nbytes > 2**26 and array.device.platform != "cpu"
+
+
+@jax.jit
+def _sum_of_words(array: jax.Array) -> jax.Array:
+    return array.view(f"u{min(array.itemsize, 4)}").sum(dtype=jnp.uint32)
 
 
 def verify(folder: Path, tree: Tree, expected: dict[str, int]) -> None:

@@ -7,8 +7,10 @@ to do. The worker's output goes to `log.txt`, and it ends by writing `record.jso
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from etils.epath import Path
 
@@ -45,23 +47,37 @@ class Ledger:
 
     def write_record(self, job: Job, inputs: Hashes) -> None:
         """Marks the job as done, with the hashes of its inputs and outputs."""
-        outputs = self.hashes(job.outputs)
+        stamps, outputs = self._stamps(job), self.hashes(job.outputs)
         record = {"fingerprint": job.fingerprint, "inputs": digest(inputs), "outputs": outputs}
-        files.write_json(self.folder(job.id) / "record.json", record)
+        files.write_json(self.folder(job.id) / "record.json", record | {"stamps": stamps})
 
     def recorded(self, job: Job, inputs: Hashes) -> Hashes | None:
         """The outputs' recorded hashes, if this same job has finished on these same inputs."""
-        file, record = self.folder(job.id) / "record.json", {}
-        with contextlib.suppress(UsageError):  # A damaged record counts as missing.
-            record = files.read_document(file) if file.exists() else {}
+        record = self._record(job)
         if record.get("fingerprint") != job.fingerprint or record.get("inputs") != digest(inputs):
             return None
         return record["outputs"] if isinstance(record.get("outputs"), dict) else None
 
     def intact(self, job: Job, inputs: Hashes) -> Hashes | None:
-        """The result of `recorded`, provided that the outputs have not changed since."""
-        recorded = self.recorded(job, inputs)
-        return recorded if recorded and recorded == self.hashes(job.outputs) else None
+        """The result of `recorded`, provided that the outputs have not changed since.
+
+        Checkpoints, which may be gigabytes, are read back only if a file's size or time is new.
+        """
+        if not (recorded := self.recorded(job, inputs)):
+            return None
+        now = self._stamps(job)
+        same = now if now == self._record(job).get("stamps") else {}
+        hashes = self.hashes(path for path in job.outputs if path not in same)
+        return recorded if recorded == hashes | {x: recorded.get(x) for x in same} else None
+
+    def _record(self, job: Job) -> dict[str, Any]:
+        file = self.folder(job.id) / "record.json"
+        with contextlib.suppress(UsageError):  # A damaged record counts as missing.
+            return files.read_document(file) if file.exists() else {}
+        return {}
+
+    def _stamps(self, job: Job) -> Hashes:
+        return {x: _hash(self.root / x, _stamp) for x in job.outputs if x.endswith("/checkpoints")}
 
     def forget(self, job: Job) -> None:
         """Marks the job as not done."""
@@ -83,6 +99,8 @@ class Ledger:
     def set_aside(self, job: Job, path: Path, cause: str) -> str:
         """Moves a job's run into `damaged/`, where nothing deletes it, and returns a notice."""
         damaged = files.make_folder(self.root / "damaged")
+        # In a bucket a folder exists, as the rename needs, only once it holds something.
+        files.write_atomic(damaged / "README.txt", "Runs that could not be resumed.\n")
         places = (damaged / f"{path.name}-{number}" for number in itertools.count(1))
         place = next(place for place in places if not place.exists())
         notice = f"{cause} The run is kept as {place.relative_to(self.root)}, and starts again."
@@ -101,10 +119,22 @@ class Ledger:
 
 def sha256(path: Path) -> str | None:
     """The hash of a file, or of the names and hashes of a folder's entries that are not hidden."""
+    return _hash(path, _contents)
+
+
+def _hash(path: Path, of_file: Callable[[Path], str]) -> str | None:
     if path.is_dir():
         entries = (x for x in files.children(path) if not x.name.startswith("."))
-        return digest({entry.name: sha256(entry) for entry in entries})
-    if not path.exists():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return digest({entry.name: _hash(entry, of_file) for entry in entries})
+    return of_file(path) if path.exists() else None
+
+
+def _contents(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _stamp(file: Path) -> str:
+    """Its size and time. On a disk that is the time of change, which cannot be set back."""
+    facts = file.stat()
+    return f"{facts.length} {facts.mtime if files.is_remote(file) else os.stat(file).st_ctime_ns}"

@@ -1,6 +1,5 @@
 """A batch of JAX environments that reset automatically and track their episodes' returns."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,7 @@ from jax import Array
 
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.types import EpisodeMetrics, Key, Observation, TimeStep, Tree
-
-QUEUE_THRESHOLD = 64  # With fewer environments, resetting all is cheaper than picking some out.
-RESET_FRACTION = 8  # With that many or more, one in this many is reset at a time.
-AnyOf = Callable[[Array], Array]  # Reduces flags [B] to whether any of them is set.
+from stoix_like.runtime.anakin.resets import Restart, on_demand, split_each
 
 
 class EpisodeState(NamedTuple):
@@ -49,7 +45,7 @@ def start(simulator: Simulator, key: Key, num_envs: int) -> tuple[EpisodeState, 
 
 
 def step(
-    simulator: Simulator, episodes: EpisodeState, action: Array, any_of: AnyOf = jnp.any
+    simulator: Simulator, episodes: EpisodeState, action: Array, restart: Restart | None = None
 ) -> tuple[EpisodeState, TimeStep]:
     """Steps every environment, and resets those whose episode has ended.
 
@@ -57,13 +53,13 @@ def step(
         simulator: The task.
         episodes: The states, [B].
         action: [B, ...] indices from 0, or vectors in [-1, 1].
-        any_of: Tells whether any episode has ended. A population passes `PopulationAxis.any`.
+        restart: How the resets are computed, if not `on_demand`.
     """
-    step_keys, noise = _split_each(episodes.env_state["key"])
+    step_keys, noise = split_each(episodes.env_state["key"])
     state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
     ended = timestep.last
     carry = (state, timestep.observation, episodes.key)
-    state, obs, reset_keys = _restarted(simulator, ended, carry, any_of)
+    state, obs, reset_keys = (restart or on_demand(simulator))(ended, carry)
 
     score = episodes.running_count_episode_return + timestep.reward
     length = episodes.running_count_episode_length + 1
@@ -79,40 +75,3 @@ def step(
     metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, ended, success)
     extras = Extras(metrics, next_obs=timestep.observation)
     return episodes, timestep._replace(observation=obs, extras=extras)
-
-
-def _restarted(simulator: Simulator, ended: Array, carry: Tree, any_of: AnyOf) -> Tree:
-    """Resets `carry`, which is the states, observations and keys, where `ended` [B] is true.
-
-    Most steps end few episodes or none. So in a large batch the ended environments wait in a queue,
-    and only the head of the queue is reset at a time.
-    """
-    count = len(ended)
-
-    def fresh(keys: Key) -> Tree:
-        keys, noise = _split_each(keys)
-        state, first = jax.vmap(simulator.reset)(noise)
-        return state, first.observation, keys
-
-    if count < QUEUE_THRESHOLD:
-        return jax.lax.cond(
-            any_of(ended), lambda x: select(ended, fresh(x[2]), x), lambda same: same, carry
-        )
-
-    def reset_head(queue: Tree) -> Tree:
-        waiting, carry = queue
-        (head,) = jnp.nonzero(waiting, size=count // RESET_FRACTION, fill_value=count)
-        new = (False, fresh(carry[2][head]))
-        return jax.tree.map(lambda old, x: old.at[head].set(x, mode="drop"), queue, new)
-
-    return jax.lax.while_loop(lambda queue: any_of(queue[0]), reset_head, (ended, carry))[1]
-
-
-def select(mask: Array, chosen: Tree, other: Tree) -> Tree:
-    """`jnp.where` along the first axis of every leaf."""
-    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(mask, a, b), chosen, other)
-
-
-def _split_each(keys: Key) -> tuple[Key, Key]:
-    pairs = jax.vmap(jax.random.split)(keys)
-    return pairs[:, 0], pairs[:, 1]

@@ -1,5 +1,6 @@
 """Scores a policy on a JAX task, in a compiled program that shares nothing with training."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
+from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.actions import decode_action
 from stoix_like.core.collectives import AXIS
 from stoix_like.core.simulator import Simulator, WorldModel
@@ -22,6 +24,7 @@ from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame
 from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
 
 RECORDED_AT_ONCE = 16  # How many episodes `transitions` plays side by side.
+CHUNK = 25  # Steps that an accelerator plays before the host asks whether any episode is left.
 
 
 class _Play(NamedTuple):
@@ -94,7 +97,14 @@ class AnakinEvaluator(Evaluator):
         numbers = (jax.lax.axis_index(AXIS) * count + jnp.arange(count)).astype(jnp.uint32)
         plays = jax.vmap(self._reset, (None, 0))(seed, numbers)
         step = jax.vmap(lambda play: self._step(params, floats, play))
-        scores = jax.lax.while_loop(any_left, step, plays).scores
+
+        def step_within_cap(_: Array, plays: _Play) -> _Play:
+            after = step(plays)
+            keep = functools.partial(jnp.where, plays.scores.lengths < cap)
+            return after._replace(scores=jax.tree.map(keep, after.scores, plays.scores))
+
+        chunk = functools.partial(jax.lax.fori_loop, 0, CHUNK, step_within_cap)
+        scores = jax.lax.while_loop(any_left, chunk if on_accelerator() else step, plays).scores
         return jax.lax.all_gather(scores, AXIS, tiled=True)
 
     def _reset(self, seed: Array, number: Array) -> _Play:

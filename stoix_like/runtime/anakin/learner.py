@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core import accelerator
 from stoix_like.core.collectives import per_device_size
 from stoix_like.core.held_noise import held_key
 from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.system import Mode, System
 from stoix_like.core.types import UNSTABLE, Agent, Key, LearnerState, Rollout, TimeStep, Tree
-from stoix_like.runtime.anakin import episodes
+from stoix_like.runtime.anakin import episodes, resets
 from stoix_like.runtime.anakin.episodes import EpisodeState
 from stoix_like.runtime.base import DeviceRuntime, Hyperparams
 from stoix_like.runtime.metrics import IterationMetrics
@@ -44,17 +45,24 @@ class Anakin(DeviceRuntime):
         system = self.system.with_traced_settings(hyperparams.floats)
         key, act_key, learn_key = self._keys(state.key)
         shape = (system.config.rollout_length, per_device_size(system.num_envs))
-        (env_state, timestep), rollout = jax.lax.scan(
-            functools.partial(self._step, system, state.params),
-            (state.env_state, state.timestep),
-            jax.random.split(act_key, shape),
+        spares = resets.spares_for(self.simulator, act_key, *shape)
+
+        def step(carry: Tree, keys: Key) -> tuple[Tree, Rollout]:
+            now, used = carry
+            restart = resets.best(self.simulator, self.population.any, spares, used)
+            now, transition = self._step(system, state.params, restart, now, keys)
+            return (now, spares and used + now[1].last.sum(dtype=jnp.int32)), transition
+
+        start = ((state.env_state, state.timestep), spares and jnp.int32(0))
+        ((env_state, timestep), _), rollout = accelerator.scan(
+            accelerator.ACTING, step, start, jax.random.split(act_key, shape)
         )
         agent = Agent(*state[:3])
         agent, metrics = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)
         return LearnerState(*agent, key, env_state, timestep), metrics
 
     def _step(
-        self, system: System, params: Tree, carry: _Carry, keys: Key
+        self, system: System, params: Tree, restart: resets.Restart, carry: _Carry, keys: Key
     ) -> tuple[_Carry, Rollout]:
         """Acts and steps once in each of this device's environments, with a key [B] for each."""
         (env_state, before), mode = carry, Mode(training=True)
@@ -68,14 +76,13 @@ class Anakin(DeviceRuntime):
             held = jax.vmap(functools.partial(held_key, longest=longest))
             keys = held(env_state.key, before.observation.step_count)
         batch = (before.observation, env_state.simulator_state, keys)
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
-        if system.searches and on_cpu and len(keys) > SEARCHES_AT_ONCE:
+        if system.searches and not accelerator.on_accelerator() and len(keys) > SEARCHES_AT_ONCE:
             action, extras, memory = jax.lax.map(act, batch, batch_size=SEARCHES_AT_ONCE)
         else:
             action, extras, memory = jax.vmap(act)(batch)
-        env_state, after = episodes.step(self.simulator, env_state, action, self.population.any)
+        env_state, after = episodes.step(self.simulator, env_state, action, restart)
         info, next_obs = after.extras
-        kept = episodes.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
+        kept = resets.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
         carried = after._replace(
             observation=after.observation._replace(memory=kept),
             extras=episodes.Extras(info._replace(success=None), next_obs),

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import shutil
 import subprocess
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,9 +70,11 @@ class Slurm(Engine):
         executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_REQUEUES)
         executor.update_parameters(**self._parameters(job))
         try:
-            self._running[job.id] = submitted = executor.submit(Requeued(self._job_process(job)))
+            with _outside_any_job():
+                submitted = executor.submit(Requeued(self._job_process(job)))
         except RuntimeError as error:
             raise RunError(f"Slurm refused {job.id}: {first_line(error)}") from error
+        self._running[job.id] = submitted
         files.write_atomic(id_file, submitted.job_id)
         self._queue.add(submitted.job_id)
 
@@ -121,6 +125,16 @@ class Slurm(Engine):
             "signal_delay_s": min(WARNING_SECONDS, 20 * slurm.minutes),
             "additional_parameters": {"requeue": True, **options},
         }
+
+
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """Hides what describes the coordinator's own job, and keeps what configures sbatch."""
+    settings = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+    kept = {name: value for name, value in os.environ.items() if name.startswith(settings)}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
 
 
 def _is_for_gpus(name: str, value: object) -> bool:
