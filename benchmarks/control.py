@@ -44,10 +44,30 @@ class Run(NamedTuple):
     keys: str = ""  # Those that the variant adds.
 
 
+WITHOUT = {  # The preset with one part taken out.
+    "preset": "",
+    "no trust region": "system.epsilon_mean=1e3 system.epsilon_scale=1e3 system.initial_alpha=1e-6",
+    "sampled E-step": "system.e_step_form=sampled system.num_samples=8",
+    "shared torso": "network.shared=true",
+    "Adam": "system.preconditioner=null",
+    "1-step returns": "system.n_step=1",
+    "uncut 5-step returns": "system.returns=n_step",
+    "no unit norm": "network.unit_norm=false",
+    "one Q head": "network.q_heads=1",
+    "scalar critic": "system.critic=scalar",
+    "no entropy floor": "system.entropy_floor=null",
+    "uniform replay": "system.recency=null",
+}
 TABLES = {
     "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in SEEDS],
     "dmc": [Run(env, seed, 50_000) for env in DMC for seed in SEEDS],
     "long": [Run("gymnasium/Walker2d-v5", 1, 500_000), Run("dmc/humanoid-walk", 1, 250_000)],
+    "ablations": [
+        Run(env, seed, 50_000, *variant)
+        for variant in WITHOUT.items()
+        for env in ("gymnasium/HalfCheetah-v5", "gymnasium/Walker2d-v5")
+        for seed in SEEDS[:2]
+    ],
 }
 
 

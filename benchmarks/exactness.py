@@ -1,20 +1,15 @@
-"""Whether a resumed run ends with the same bits as an unbroken one, on this machine's device.
+"""Whether a resumed run ends with the same bits as an unbroken one. Run by `accelerator`."""
 
-python -m benchmarks.exactness
-"""
-
-import concurrent.futures
-import itertools
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import save, train
+from benchmarks.measure import SYSTEMS, train
 
-STEPS = {"gymnax/Breakout-MinAtar": 2**18, "brax/hopper": 2**18}
-SYSTEMS = ("mpo", "vmpo", "spo", "ppo")
+STEPS = 2**18
+CASES = [(system, "gymnax/Breakout-MinAtar", True) for system in SYSTEMS]
+CASES += [(system, "brax/hopper", flag) for system in ("mpo", "vmpo") for flag in (True, False)]
 
 
 def checksums(run: str) -> dict[str, int]:
@@ -22,29 +17,15 @@ def checksums(run: str) -> dict[str, int]:
     return json.loads((last / "progress/metadata").read_text())["checksums"]
 
 
-def compare(system: str, env: str) -> dict[str, Any]:
-    """The unbroken run is resumed from its middle twice: with its cache, and with an empty one."""
-    steps = STEPS[env]
-    words = f"env={env} total_steps={steps} checkpoint.every_steps={steps // 2} eval.every_steps=0"
-    result: dict[str, Any] = {"system": system, "env": env}
+def compare(system: str, env: str, deterministic: bool) -> dict[str, Any]:
+    """The unbroken run is resumed from its middle, with its programs compiled anew."""
+    words = [f"env={env}", f"deterministic={deterministic}", f"total_steps={STEPS}"]
+    words += [f"checkpoint.every_steps={STEPS // 2}", "eval.every_steps=0", "eval.max_steps=1"]
     with tempfile.TemporaryDirectory() as scratch:
-        run, caches = f"{scratch}/run", {x: f"{scratch}/{x}" for x in ("same_cache", "new_cache")}
-        train(system, run, caches["same_cache"], *words.split())
+        train(system, run := f"{scratch}/run", f"{scratch}/cache", *words)
         unbroken = checksums(run)
-        for name, cache in caches.items():
-            Path(run, "checkpoints", str(steps)).rename(f"{scratch}/before_{name}")
-            train(system, run, cache, *words.split())
-            result[f"leaves_that_differ_{name}"] = len(unbroken.items() - checksums(run).items())
-    print(result, flush=True)
-    return result | {"leaves": len(unbroken)}
-
-
-def main() -> None:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The runs share one GPU.
-    with concurrent.futures.ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
-        runs = list(pool.map(lambda pair: compare(*pair), itertools.product(SYSTEMS, STEPS)))
-    save("exactness", runs, xla_flags=os.environ.get("XLA_FLAGS", ""))
-
-
-if __name__ == "__main__":
-    main()
+        Path(run, "checkpoints", str(STEPS)).rename(f"{scratch}/unbroken")
+        train(system, run, f"{scratch}/new_cache", *words)
+        differing = len(unbroken.items() - checksums(run).items())
+    case = {"system": system, "env": env, "deterministic": deterministic}
+    return case | {"leaves": len(unbroken), "differing": differing}

@@ -28,6 +28,7 @@ THRESHOLDS = {
     "gymnax/pendulum": -200,
     "brax/inverted_pendulum": 950,
     "brax/hopper": 1000,
+    "brax/ant": 5000,
     "gymnasium/LunarLander-v3": 200,
     "gymnasium/LunarLanderContinuous-v3": 200,
     "gymnasium/HalfCheetah-v5": 4000,

@@ -14,6 +14,7 @@ from stoix_like.config import catalogue
 from stoix_like.experiment import ahead_of_time
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
+from stoix_like.platform.targets import target_of
 
 SLICES = ("v4:2x2x1", "v5e:2x4", "v6e:4x4")
 ENVS = ("gymnax/Breakout-MinAtar", "brax/hopper")
@@ -21,9 +22,7 @@ ENVS = ("gymnax/Breakout-MinAtar", "brax/hopper")
 
 def compiled(system: str, env: str, name: str) -> dict[str, Any]:
     overrides, began = {"env": env, "compile_for": name}, time.monotonic()
-    experiment = build(
-        resolve(catalogue.find_system(system), overrides, ahead_of_time.devices_of(name))
-    )
+    experiment = build(resolve(catalogue.find_system(system), overrides, target_of(name).devices))
     needs, steps = ahead_of_time.needs_of(experiment), experiment.runtime.steps_per_iteration
     allowed = 4 * steps // experiment.config.system.minibatches if system == "vmpo" else 0
     for kind, _, size in needs.collectives:

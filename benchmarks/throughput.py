@@ -74,11 +74,6 @@ def tables(python: str, accelerated: bool) -> dict[str, Table]:
         "product": {"bare product, FLOP/s": ours("product"), "learner": ours(WIDE)},
         "brax": {"bare Brax": ours(f"bare {brax}"), "wrapped": ours(f"wrapped {brax}")},
         "devices": {} if accelerated else on_cores(),
-        "environments": {
-            f"{system} on {env}, {size} environments": ours(f"{system} env={env} num_envs={size}")
-            for system, env in (("vmpo", "gymnax/cartpole"), ("ppo", "brax/ant"))
-            for size in ([4**power for power in range(4, 9)] if accelerated else ())
-        },
     }
 
 

@@ -76,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "DELETE":
             del objects[name]
             return 204, b""
+        if steps[2:3] == ["moveTo"]:
+            return self.put(unquote(steps[-1]), objects.pop(name)[1])
         if steps[2:3] == ["rewriteTo"]:
             return 200, {
                 "done": True,

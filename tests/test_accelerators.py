@@ -1,4 +1,4 @@
-"""What can be known of accelerators without one: the TPU compiler's verdict, and bfloat16."""
+"""What can be known of accelerators without one: the real compilers' verdicts, and bfloat16."""
 
 import importlib.util
 import math
@@ -13,11 +13,16 @@ import pytest
 from stoix_like.config import catalogue, layers
 from stoix_like.experiment import ahead_of_time, resolve
 from stoix_like.platform import costs, placement
+from stoix_like.platform.kernels import Schedule
 from tests import support
 from tests.support import TINY, finish, launch, mpo_command
 
 needs_libtpu = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs the TPU compiler: pip install '.[tpu]'"
+)
+needs_cuda = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_plugins"),
+    reason="needs the GPU compiler: pip install '.[cuda]'",
 )
 
 
@@ -73,7 +78,8 @@ def test_replay_and_environments_are_never_gathered(system, name):
     assert status == 0
     assert f"{math.prod(map(int, name.partition(':')[2].split('x')))} x TPU" in shown
     gathered = re.findall(r"all-gather, of up to ([\d.]+ \w+)", shown)
-    assert gathered == (["8.2 kB"] if system == "vmpo" else [])  # A minibatch's advantages.
+    (size,) = gathered  # V-MPO's advantages for all its minibatches, or each device's statistics.
+    assert size == "131.1 kB" if system == "vmpo" else size.endswith(" bytes")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +96,69 @@ def test_replay_and_environments_are_never_gathered(system, name):
 def test_a_slice_that_does_not_exist_is_refused(name, cause, capsys):
     assert mpo_command(*TINY, f"compile_for={name}") == 2
     assert cause in capsys.readouterr().err
+
+
+HLO = """
+%reset (p: s32[]) -> s32[] {
+  %p = s32[] parameter(0)
+  ROOT %a = s32[] fusion(%p), kind=kLoop, calls=%fused
+}
+
+%keep (p: s32[]) -> s32[] {
+  ROOT %p = s32[] parameter(0)
+}
+
+%step (p: (s32[], f32[2])) -> (s32[], f32[2]) {
+  %b = (f32[2]{0}, /*index=1*/s8[4]{0}) custom-call(%p), custom_call_target="__cublas$gemm"
+  %c = f32[2]{0} get-tuple-element(%b), index=0
+  %d = ((f32[2]), f32[2]) fusion-start(%c), kind=kLoop, calls=%fused
+  %e = f32[2]{0} fusion-done(%d)
+  %f = s32[] conditional(%p, %p, %p), branch_computations={%keep, %reset}
+  ROOT %g = (s32[], f32[2]) tuple(%f, %e)
+}
+
+ENTRY %main (p: s32[]) -> s32[] {
+  %h = s32[] copy(%p)
+  %i = s32[] while(%h), condition=%keep, body=%reset
+  ROOT %j = s32[] while(%i), condition=%keep, body=%step, metadata={op_name="f/vmap(acting)/while"}\
+, backend_config={"known_trip_count":{"n":"8"}}
+}
+"""
+
+
+def test_kernels_and_round_trips_are_counted_through_loops_and_branches():
+    schedule = Schedule(HLO)
+    assert schedule.of_loop("acting") == (3, 1)
+    assert schedule.of_program() == (1 + 1 + 8 * 3, 1 + 8)
+    assert schedule.of_loop("updates") is None
+
+
+@needs_cuda
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "most_in_update", "most_in_step"),
+    [
+        ("mpo env=gymnax/pendulum compile_for=h100", 82, 25),
+        ("vmpo env=gymnax/cartpole compile_for=h100", 68, 33),
+        ("vmpo env=gymnax/cartpole compile_for=a100:4", 100, 33),
+    ],
+)
+def test_a_gpu_launches_few_kernels_and_never_waits_for_the_host(
+    words, most_in_update, most_in_step
+):
+    status, shown, told = compile_for(*words.split())
+    assert status == 0, told
+    update, step = re.search(r"(\d+) in an update, (\d+) in an acting step", shown).groups()
+    assert 20 < int(update) <= most_in_update
+    assert 10 < int(step) <= most_in_step
+    assert re.search(r"round trips +0 ", shown)
+    assert ("all-reduce" in shown) == (":4" in words)
+
+
+@pytest.mark.skipif(not needs_cuda.args[0], reason="the GPU compiler is installed")
+def test_a_missing_gpu_compiler_is_named(capsys):
+    assert mpo_command(*TINY, "compile_for=h100") == 2
+    assert 'pip install ".[cuda]"' in capsys.readouterr().err
 
 
 def test_flops_count_every_turn_of_a_loop_and_collectives_are_found():
@@ -112,6 +181,8 @@ def test_every_system_has_larger_sizes_for_an_accelerator(name, env):
         layers.resolve_settings(system, {"env": env, "preset": x}) for x in ("cpu", "accelerator")
     )
     assert large.num_envs > small.num_envs
+    longest = 1000 if env in ("brax/ant", "gymnax/breakout") else 500  # Steps of an evaluation.
+    assert large.eval.every_steps / large.num_envs >= longest
     assert resolve._fit_sizes(large, 16) == (large, [])
     assert (
         layers.resolve_settings(system, {"env": env, "compile_for": "v4:2x2x1"}).preset

@@ -15,6 +15,7 @@ from stoix_like.networks.distributions import Categorical, SquashedGaussian
 from stoix_like.platform.placement import REPLICATED, SHARDED, replicated
 from stoix_like.rl.critics import Target
 from stoix_like.rl.duals import Duals, e_step, gradient_e_step
+from stoix_like.rl.off_policy import Sample
 from stoix_like.rl.optimiser import Optimiser, gradients
 from systems.mpo import Batch, Step
 from tests.support import (
@@ -250,12 +251,17 @@ def test_the_target_follows_after_the_optimiser_step(tau, period):
     steps = jax.tree.map(lambda x: np.stack([x] * 4, 1), batch)
     buffer = jax.jit(system.replay.add)(agent.buffer_state, steps)
     optimiser = Optimiser(system.config)
-    update = on_devices(lambda buffer, state, now: system._update(buffer, optimiser, *state, now))
+
+    @on_devices
+    def update(buffer, state):
+        sample = Sample(system.replay.sample(buffer, KEY), None, 0, False)
+        return system._update(optimiser, *state, sample, jax.random.split(KEY))
+
     state, buffer = jax.device_put((agent[:2], buffer), replicated(mesh()))  # Or it compiles twice.
     assert_same_bits(state[0].ac_params, state[0].target_ac_params)
     for step in (1, 2, 3, 4):
         before = state[0].target_ac_params
-        *state, _ = update(buffer, tuple(state), (jax.random.split(KEY, 3), None))
+        *state, _ = update(buffer, tuple(state))
         share = tau * (step % period == 0)
         for new, old, online in zip(
             *map(jax.tree.leaves, (state[0].target_ac_params, before, state[0].ac_params)),

@@ -80,7 +80,7 @@ def test_resetting_only_the_ended_gives_what_resetting_all_does(monkeypatch):
         return jax.lax.scan(step, episodes.start(task, KEY, count)[0], length=25)
 
     queued = jax.jit(lambda: play())()
-    monkeypatch.setattr(episodes, "QUEUE_THRESHOLD", count + 1)
+    monkeypatch.setattr(resets, "QUEUE_THRESHOLD", count + 1)
     at_once = jax.jit(lambda: play())()
     ends = queued[1].last.sum(1)
     assert ends.min() == 0
@@ -94,7 +94,8 @@ def test_searching_a_few_at_a_time_gives_what_searching_at_once_does(monkeypatch
     params, start = jax.jit(lambda: (system.init(KEY).params, episodes.start(task, KEY, 5)))()
 
     def step():
-        return jax.jit(lambda: runtime._step(system, params, start, jax.random.split(KEY, 5)))()
+        inputs = (system, params, resets.on_demand(task), start, jax.random.split(KEY, 5))
+        return jax.jit(lambda: runtime._step(*inputs))()
 
     at_once = step()
     monkeypatch.setattr(learner, "SEARCHES_AT_ONCE", 2)

@@ -34,7 +34,7 @@
     total_steps: 500_000
     num_envs: 128
     system: {batch_size: 512, buffer_size: 262_144, warmup_steps: 4096}
-    eval: {every_steps: 16_384}
+    eval: {every_steps: 65_536}
 
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
@@ -61,7 +61,7 @@
     num_envs: 1024
     system: {updates: 32, batch_size: 1024, buffer_size: 1_048_576, warmup_steps: 16_384}
     network: {torso: [256, 256], critic_head: [256, 256]}
-    eval: {every_steps: 500_000}
+    eval: {every_steps: 2_097_152}
 
 - envs: [gymnasium/lunarlander]
   settings:
@@ -144,7 +144,7 @@
     num_envs: 1024
     system: {updates: 32, batch_size: 2048, buffer_size: 1_048_576, warmup_steps: 16_384}
     network: {action_head: [256, 256], critic_head: [256, 256, 256]}
-    eval: {every_steps: 500_000, episodes: 32}
+    eval: {every_steps: 1_048_576, episodes: 32}
 
 - envs: [gymnax/mountaincar, gymnasium/mountaincar]
   settings:

@@ -31,7 +31,7 @@
   accelerator:
     total_steps: 2_000_000
     num_envs: 256
-    eval: {every_steps: 65_536}
+    eval: {every_steps: 131_072}
 
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
@@ -45,7 +45,7 @@
     num_envs: 2048
     system: {minibatches: 16}
     network: {torso: [256, 256]}
-    eval: {every_steps: 2_097_152}
+    eval: {every_steps: 4_194_304}
 
 - envs: [brax/*, playground/*]
   settings:
@@ -55,6 +55,11 @@
     network: {shared: false, activation: tanh, layer_norm: false}
     eval: {every_steps: 98_304}
   accelerator: *accelerator
+
+- envs: [brax/ant]
+  accelerator:
+    num_envs: 4096
+    system: {gamma: 0.97, gae_lambda: 0.9, rollout_length: 16}
 
 - envs: [brax/inverted_pendulum]
   settings:

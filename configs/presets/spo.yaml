@@ -32,7 +32,7 @@
     total_steps: 400_000
     num_envs: 128
     system: {batch_size: 64, buffer_size: 32_768, warmup_steps: 4096}
-    eval: {every_steps: 16_384}
+    eval: {every_steps: 65_536}
 
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
@@ -61,9 +61,9 @@
       search_depth: 4
       resample_period: 4
     network: {torso: [256, 256]}
-    eval: {every_steps: 524_288}
+    eval: {every_steps: 2_097_152}
 
-- envs: [brax/*]
+- envs: [brax/*, playground/*]
   settings:
     total_steps: 2_000_000
     num_envs: 32

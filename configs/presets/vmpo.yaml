@@ -34,7 +34,7 @@
   accelerator:
     total_steps: 2_000_000
     num_envs: 256
-    eval: {every_steps: 65_536}
+    eval: {every_steps: 131_072}
 
 - envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
   settings:
@@ -56,7 +56,7 @@
     num_envs: 2048
     system: {minibatches: 16}
     network: {torso: [256, 256]}
-    eval: {every_steps: 2_097_152}
+    eval: {every_steps: 4_194_304}
 
 - envs: [brax/*, playground/*]
   settings:
@@ -76,6 +76,8 @@
 - envs: [brax/ant]
   settings:
     system: {gamma: 0.97, gae_lambda: 0.9, rollout_length: 16}
+  accelerator:
+    num_envs: 4096
   cpu:
     total_steps: 8_000_000
     eval: {every_steps: 307_200}

@@ -4,22 +4,24 @@ Each array that a loop updates or records costs a kernel at every turn, so many 
 joined into one. On a CPU everything here does the plain thing.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from stoix_like.core.types import Tree
 
 # The names by which a compiled program's loops are found.
 ITERATIONS, ACTING, UPDATES = "iterations", "acting", "updates"
 PLAIN_PLATFORMS = ("cpu",)
-MAX_JOINED = 2**17  # An array with more entries keeps a device busy for longer than a launch takes.
-_NO_WORDS = np.zeros(0, np.int32)
+MAX_RECORDED = 2**17  # With more entries, an array keeps a device busier than a launch does.
+MAX_CARRIED = 64  # Counts, duals and statistics.
 
 
 def on_accelerator() -> bool:
@@ -28,8 +30,9 @@ def on_accelerator() -> bool:
     return device is not None and device.platform not in PLAIN_PLATFORMS
 
 
-class _Vector(NamedTuple):
-    values: Array
+class _Packed(NamedTuple):
+    vector: Array
+    matrices: list[Array]
 
 
 class Flat:
@@ -38,35 +41,43 @@ class Flat:
     XLA cancels an `unpack` against the next `pack`, so consecutive uses copy nothing.
     """
 
-    def __init__(self, weights: Tree) -> None:
-        self._weights, self._layout = weights, _layout(weights)
-        self._applies = on_accelerator() and len({x.dtype for x in jax.tree.leaves(weights)}) == 1
+    def __init__(self, weights: Tree, matrices: bool = True) -> None:
+        """Without `matrices` those stay apart, since a product would first copy its own out."""
+        self._layout, dtypes = _layout(weights), {x.dtype for x in jax.tree.leaves(weights)}
+        self._joins = [matrices or len(shape) < 2 for shape in self._layout[1]]
+        self._applies = on_accelerator() and len(dtypes) == 1 and any(self._joins)
 
     def pack(self, tree: Tree) -> Tree:
         """`tree` with a vector for each copy of the weights, their gradient or its moments."""
-        if not self._applies:
-            return tree
 
         def alike(node: Tree) -> bool:
-            return _layout(node) == self._layout
+            return self._applies and _layout(node) == self._layout
 
-        return jax.tree.map(
-            lambda x: _Vector(ravel_pytree(x)[0]) if alike(x) else x, tree, is_leaf=alike
-        )
+        def packed(weights: Tree) -> _Packed:
+            leaves = list(zip(jax.tree.leaves(weights), self._joins, strict=True))
+            vector = jnp.concatenate([x.ravel() for x, joins in leaves if joins])
+            return _Packed(vector, [x for x, joins in leaves if not joins])
+
+        return jax.tree.map(lambda x: packed(x) if alike(x) else x, tree, is_leaf=alike)
 
     def unpack(self, tree: Tree) -> Tree:
         """The inverse of `pack`."""
-        if not self._applies:
-            return tree
-        unravel = ravel_pytree(self._weights)[1]
-        return jax.tree.map(
-            lambda x: unravel(x.values) if isinstance(x, _Vector) else x,
-            tree,
-            is_leaf=lambda x: isinstance(x, _Vector),
-        )
+        structure, shapes = self._layout
+
+        def unpacked(node: _Packed) -> Tree:
+            joined = _split(node.vector, list(itertools.compress(shapes, self._joins)))
+            apart = iter(node.matrices)
+            return structure.unflatten(next(joined if x else apart) for x in self._joins)
+
+        def is_packed(node: Tree) -> bool:
+            return isinstance(node, _Packed)
+
+        return jax.tree.map(lambda x: unpacked(x) if is_packed(x) else x, tree, is_leaf=is_packed)
 
     def call(self, function: Callable, *arguments: Tree) -> Any:
         """`function(*arguments)`, for a function that treats all of the weights' entries alike."""
+        if not self._applies:
+            return function(*arguments)
         return self.unpack(function(*self.pack(arguments)))
 
 
@@ -75,41 +86,56 @@ def _layout(tree: Tree) -> tuple[Any, list[tuple[int, ...]]]:
     return structure, [jnp.shape(x) for x in leaves]
 
 
+def _split(vector: Array, shapes: list[tuple[int, ...]]) -> Iterator[Array]:
+    edges = np.cumsum([math.prod(shape) for shape in shapes], dtype=int)
+    return map(jnp.reshape, jnp.split(vector, edges), shapes)
+
+
 def scan(name: str, body: Callable, carry: Tree, inputs: Tree) -> tuple[Tree, Tree]:
-    """`jax.lax.scan` under a name. An accelerator records all small outputs as one row of words."""
+    """`jax.lax.scan` under a name. An accelerator joins what is small in its carry and outputs."""
     if not on_accelerator():
         with jax.named_scope(name):
             return jax.lax.scan(body, carry, inputs)
-    shapes = []
 
-    def joining(carry: Tree, now: Tree) -> tuple[Tree, Tree]:
-        carry, outputs = body(carry, now)
-        outputs = jax.tree.map(jnp.asarray, outputs)
-        shapes.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs))
-        leaves = jax.tree.leaves(outputs)
-        row = jnp.concatenate([_NO_WORDS, *(_as_words(x).ravel() for x in leaves if _fits(x))])
-        return carry, (row, [x for x in leaves if not _fits(x)])
+    def joining(carry: _Joined, now: Tree) -> tuple[_Joined, _Joined]:
+        after, outputs = body(carry.parted(), now)
+        return _Joined.of(after, MAX_CARRIED), _Joined.of(outputs, MAX_RECORDED)
 
     with jax.named_scope(name):
-        carry, (rows, apart) = jax.lax.scan(joining, carry, inputs)
-    sizes = [x.size for x in jax.tree.leaves(shapes[-1]) if _fits(x)]
-    columns, others = iter(jnp.split(rows, np.cumsum(sizes, dtype=int), 1)), iter(apart)
-
-    def restored(like: jax.ShapeDtypeStruct) -> Array:
-        if not _fits(like):
-            return next(others)
-        words = next(columns).reshape(len(rows), *like.shape)
-        return words.view(like.dtype) if like.dtype.itemsize == 4 else words.astype(like.dtype)
-
-    return carry, jax.tree.map(restored, shapes[-1])
+        carry, outputs = jax.lax.scan(joining, _Joined.of(carry, MAX_CARRIED), inputs)
+    return carry.parted(), jax.vmap(_Joined.parted)(outputs)
 
 
-def _fits(x: Any) -> bool:
-    return x.size <= MAX_JOINED and x.dtype in ("float32", "int32", "bool", "int8")
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Joined:
+    """A tree whose small arrays lie in one row of integers, which keep any float's bits."""
+
+    row: Array
+    others: list[Array]
+    structure: Any = field(metadata={"static": True})
+    kinds: tuple[Any, ...] = field(metadata={"static": True})  # None for each of `others`.
+
+    @classmethod
+    def of(cls, tree: Tree, most: int) -> Self:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+        small = [x.size <= most and x.dtype in ("float32", "int32", "bool", "int8") for x in leaves]
+        pairs, empty = list(zip(leaves, small, strict=True)), np.zeros(0, np.int32)
+        row = jnp.concatenate(
+            [empty, *(_cast(x, empty.dtype).ravel() for x, fits in pairs if fits)]
+        )
+        kinds = tuple((x.shape, x.dtype) if fits else None for x, fits in pairs)
+        return cls(row, [x for x, fits in pairs if not fits], structure, kinds)
+
+    def parted(self) -> Tree:
+        words, others = _split(self.row, [x[0] for x in self.kinds if x]), iter(self.others)
+        return self.structure.unflatten(
+            _cast(next(words), x[1]) if x else next(others) for x in self.kinds
+        )
 
 
-def _as_words(x: Array) -> Array:
-    return x.view(jnp.int32) if x.dtype.itemsize == 4 else x.astype(jnp.int32)
+def _cast(x: Array, dtype: np.dtype) -> Array:
+    return x.view(dtype) if x.dtype.itemsize == dtype.itemsize else x.astype(dtype)
 
 
 def linear_recurrence(offset: Array, factor: Array) -> Array:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.actions import dummy_action
 from stoix_like.core.collectives import device_max
 from stoix_like.core.encoding import dummy_observation
@@ -26,6 +27,7 @@ from stoix_like.rl.params import Params
 from stoix_like.rl.replay import Replay, ReplayConfig
 
 C = TypeVar("C", bound=ReplayConfig)
+MAX_DRAWN_BYTES = 2**27  # Up to here an accelerator draws all batches of a phase at once.
 
 
 class Step(NamedTuple):
@@ -121,8 +123,20 @@ class OffPolicy(ActorCritic[C]):
     ) -> tuple[Agent, Metrics]:
         """As `learn`, with each batch led by its part of `recorded` [updates, T, B']."""
         optimiser = Optimiser(self.config, progress)
-        update = functools.partial(self._update, agent.buffer_state)
-        inputs = (jax.random.split(key, (self.config.updates, 1 + self.batch_keys)), recorded)
+        keys = jax.random.split(key, (self.config.updates, 1 + self.batch_keys))
+        draw = functools.partial(self._sample, agent.buffer_state)
+        drawn = jax.vmap(draw)(recorded, keys[:, 0]) if on_accelerator() else None
+        if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(drawn)) > MAX_DRAWN_BYTES:
+            drawn = None
+
+        def update(optimiser: Optimiser, params: Params, states: OptStates, now: Tree) -> Tree:
+            keys, recorded, steps = now
+            steps, memory = self._burn_in(params, steps or draw(recorded, keys[0]))
+            count = recorded.reward.shape[1] if recorded else 0
+            sample = Sample(steps, memory, count, agent.buffer_state is None)
+            return self._update(optimiser, params, states, sample, keys[1:])
+
+        inputs = (keys, recorded, drawn)
         params, states, metrics = optimiser.phase(update, agent.params, agent.opt_states, inputs)
         if self.config.await_reward and recorded is None:
             # With nothing to prefer the duals would sink, and the first few rewards decide all.
@@ -137,18 +151,15 @@ class OffPolicy(ActorCritic[C]):
         return Lesson._make(OffPolicy.sequence_spec(self, fraction) or ())
 
     def _update(
-        self, buffer: Tree, optimiser: Optimiser, params: Params, states: OptStates, inputs: Tree
+        self, optimiser: Optimiser, params: Params, states: OptStates, sample: Sample, keys: Key
     ) -> tuple[Params, OptStates, Metrics]:
         """One gradient step, and then target <- target + tau (online - target) if that is due."""
-        config, (keys, recorded) = self.config, inputs
-        steps, memory = self._burn_in(params, self._sample(buffer, recorded, keys[0]))
-        sample = Sample(steps, memory, recorded.reward.shape[1] if recorded else 0, buffer is None)
-        batch = self.prepare_batch(params, sample, keys[1:])
+        batch = self.prepare_batch(params, sample, keys)
         loss = functools.partial(self.loss, batch)
         params, states, metrics = optimiser.step(loss, batch.params, states)
         period = self.target_update_period
         due = 1 if period == 1 else states.gradient_steps % period == 0
-        return params.with_target_moved(config.tau * due), states, metrics
+        return params.with_target_moved(self.config.tau * due), states, metrics
 
     def _sample(self, buffer: Tree, recorded: SequenceBatch | None, key: Key) -> Tree:
         """A batch [T, B]: the recorded sequences [T, B'], and then as many from replay as fit."""

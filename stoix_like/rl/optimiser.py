@@ -95,7 +95,7 @@ class Optimiser:
             The new parameters, the new states, and the metrics with `train/grad_norm` added.
         """
         (grads, dual_grads), metrics = gradients(loss, params)
-        flat = Flat(grads)
+        flat = Flat(grads, matrices=False)
         change, state = self._network.update(grads, states.ac_opt_state, params.ac_params)
         dual_change, dual_state = self._duals.update(dual_grads, states.dual_opt_state)
         duals = optax.apply_updates(params.dual_params, dual_change)
@@ -108,7 +108,8 @@ class Optimiser:
         states = OptStates(state, dual_state)
         if self._ema_decay is not None:
             params = params.with_average_moved(self._ema_decay, states.gradient_steps)
-        return params, states, {**metrics, "train/grad_norm": optax.tree.norm(flat.pack(grads))}
+        norm = optax.tree.norm(Flat(grads).pack(grads))
+        return params, states, {**metrics, "train/grad_norm": norm}
 
     def phase(
         self, update: Update, params: Params, states: OptStates, inputs: Tree
@@ -117,17 +118,18 @@ class Optimiser:
 
         On an accelerator SOAP's bases change only afterwards, so that the loop has no branch.
         """
-        flat, inner = Flat(params.ac_params), copy.copy(self)
+        flats, inner = (Flat(params.ac_params, False), Flat(params.ac_params)), copy.copy(self)
         deferred = self._config.preconditioner and accelerator.on_accelerator()
         inner._network = self._of_network(refresh=not deferred)  # noqa: SLF001
 
         def turn(carry: Tree, now: Tree) -> tuple[Tree, Metrics]:
-            *carry, metrics = update(inner, *flat.unpack(carry), now)
-            return flat.pack(carry), metrics
+            params, states = map(Flat.unpack, flats, carry)
+            *carry, metrics = update(inner, params, states, now)
+            return list(map(Flat.pack, flats, carry)), metrics
 
-        start = flat.pack([params, states])
+        start = list(map(Flat.pack, flats, (params, states)))
         end, metrics = accelerator.scan(accelerator.UPDATES, turn, start, inputs)
-        params, states = flat.unpack(end)
+        params, states = map(Flat.unpack, flats, end)
         if deferred:
             steps = len(jax.tree.leaves(inputs)[0])
             states = jax.tree.map(

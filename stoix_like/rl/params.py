@@ -100,4 +100,5 @@ class Params(NamedTuple):
         return self._replace(ema_ac_params=self._approached(self.ema_ac_params, fraction))
 
     def _approached(self, copy: Tree, fraction: Array | float) -> Tree:
-        return Flat(copy).call(optax.incremental_update, self.ac_params, copy, fraction)
+        flat = Flat(copy, matrices=False)
+        return flat.call(optax.incremental_update, self.ac_params, copy, fraction)

@@ -64,7 +64,7 @@ def refreshed_since(steps: int, state: SoapState) -> SoapState:
     """Gives the kernels new bases, if those fell due within the latest `steps` gradient steps."""
     count = _of_any_member(state.adam.count) - jnp.arange(steps)
     periodic, doubled = count % REFRESH_PERIOD == 0, count & (count - 1) == 0
-    return _when(((count >= MEASURE_PERIOD) & (periodic | doubled)).any(), _refreshed, state)
+    return _when(((count >= MEASURE_PERIOD) & (periodic | doubled)).sum() > 0, _refreshed, state)
 
 
 def _identity_basis(weight: Array) -> Array | None:

@@ -123,7 +123,7 @@ def checksums(tree: Tree) -> dict[str, int]:
 
 def is_summed_in_place(array: jax.Array) -> bool:
     """Whether compiling a sum for it costs less than copying it from its device to the host."""
-    return array.nbytes > 2**26 and array.device.platform != "cpu"
+    return array.nbytes > 2**26 and all(x.platform != "cpu" for x in array.devices())
 
 
 @jax.jit

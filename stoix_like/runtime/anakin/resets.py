@@ -28,7 +28,7 @@ AnyOf = Callable[[Array], Array]  # Reduces flags [B] to whether any of them is 
 Restart = Callable[[Array, Tree], Tree]
 
 
-def best(simulator: Simulator, any_of: AnyOf, spares: Tree, used: Array | None) -> Restart:
+def best(simulator: Simulator, any_of: AnyOf, spares: Tree, used: Tree) -> Restart:
     """The way that suits the device. `used` [] counts the `spares` that this rollout has taken."""
     if spares:
         return functools.partial(_from_spares, spares, used)
