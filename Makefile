@@ -39,8 +39,10 @@ pins:  ## Rewrite requirements/ from pyproject.toml. Needs uv.
 	$(COMPILE) -c requirements/dev.txt -o requirements/run.txt
 
 # dm-control needs labmaze only for mazes, which are not in its suite. It has no wheel for 3.13.
+# Craftax needs pygame only to be played by hand, and it would overwrite Gymnasium's pygame-ce.
 COMPILE := uv pip compile --quiet pyproject.toml --universal --python-version 3.11 \
-	--fork-strategy fewest --no-header --no-annotate --no-emit-package labmaze
+	--fork-strategy fewest --no-header --no-annotate --no-emit-package labmaze \
+	--no-emit-package pygame
 
 $(BIN)/pip:
 	$(if $(PYTHON),,$(error Python 3.11, 3.12 or 3.13 is needed. Name one with PYTHON=...))

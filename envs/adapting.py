@@ -13,6 +13,7 @@ from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.spaces import Image, Numbers, Tree
 
 LEAST_SIDE = {"uint8": 5, "float32": 16}  # Smaller grids, such as MinAtar's, are taken as numbers.
+NEVER = 2**31 - 1  # A time limit for a suite that cannot tell its own from a termination.
 
 
 def parameter_names(constructor: Callable) -> list[str]:

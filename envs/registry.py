@@ -26,6 +26,11 @@ SUITES = {
     "playground": Suite(
         f"{_ADAPTERS}.playground", ("playground",), jax=True, env_class="mujoco_playground:MjxEnv"
     ),
+    "jumanji": Suite(
+        f"{_ADAPTERS}.jumanji", ("jumanji",), jax=True, env_class="jumanji:Environment", vetted=True
+    ),
+    "craftax": Suite(f"{_ADAPTERS}.craftax", ("craftax",), jax=True, self_contained=True),
+    "atari": Suite(f"{_ADAPTERS}.atari", ("ale-py", "gymnasium"), jax=False),
     "python": Suite(f"{_ADAPTERS}.python", ("python",), jax=False),  # The user's, of either kind.
     "probe": Suite(f"{_ADAPTERS}.probe", ("stoix-like",), jax=True, self_contained=True),
 }

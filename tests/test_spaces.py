@@ -10,7 +10,7 @@ import stoix_like
 from stoix_like.core import spaces
 from stoix_like.core.actions import decode_action
 from stoix_like.core.spaces import pick
-from stoix_like.networks.cpu_kernels import same_convolution
+from stoix_like.networks.cpu_kernels import plain_convolution
 from tests.support import mpo_command, saved_state, tool_command
 from tests.tasks import Match
 
@@ -70,7 +70,7 @@ def test_the_convolutions_gradient_is_jaxs_own(size, stride):
 
     random = np.random.default_rng(0)
     images, kernel = random.normal(size=(2, 13, 10, 3)), random.normal(size=(size, size, 3, 4))
-    both = map(gradient, (same_convolution, jax.lax.conv_general_dilated))
+    both = map(gradient, (plain_convolution, jax.lax.conv_general_dilated))
     for ours, theirs in zip(*both, strict=True):
         assert_allclose(ours, theirs, atol=1e-4)
 

@@ -21,3 +21,22 @@
     actors: {on_cpu: true}  # Or each step would wait behind the learner's kernels.
   actors.devices=*:
     actors: {on_cpu: false}
+
+- envs: [jumanji/*]
+  settings:
+    system: {heavy_tails: true}
+
+- envs: [jumanji/snake, craftax/*]
+  settings:
+    system: {normalise_observations: false}  # They lie in [0, 1], and most cells are mostly 0.
+
+- envs: [jumanji/sokoban]
+  settings:
+    eval: {env_kwargs: {split: held_out}}
+
+- envs: [atari/*]
+  settings:
+    env: {reward_clip: 1}
+    eval: {greedy: false}  # A greedy agent may never serve, and wait out the 108,000 frames.
+  accelerator:
+    actors: {workers: 8}

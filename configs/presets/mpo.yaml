@@ -36,7 +36,8 @@
     system: {batch_size: 512, buffer_size: 262_144, warmup_steps: 4096}
     eval: {every_steps: 65_536}
 
-- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders,
+    jumanji/*, craftax/*, atari/*]
   settings:
     total_steps: 2_000_000
     num_envs: 64
@@ -59,9 +60,55 @@
   accelerator:
     total_steps: 20_000_000
     num_envs: 1024
-    system: {updates: 32, batch_size: 1024, buffer_size: 1_048_576, warmup_steps: 16_384}
+    system:
+      updates: 32
+      batch_size: 1024
+      buffer_size: 1_048_576
+      warmup_steps: 16_384
+      compact_replay: true
     network: {torso: [256, 256], critic_head: [256, 256]}
     eval: {every_steps: 2_097_152}
+
+- envs: [jumanji/*, craftax/*, atari/*]
+  settings:
+    total_steps: 1_000_000
+    system: {gamma: 0.99, learning_rate: 1.0e-3, compact_replay: true}
+  accelerator:
+    total_steps: 20_000_000
+
+- envs: [jumanji/snake, jumanji/sokoban]
+  settings:
+    network: {encoder: grid, channels: [16], torso: [128]}
+  accelerator:
+    network: {channels: [32, 32], torso: [256]}
+
+- envs: [craftax/*]
+  settings:
+    eval: {every_steps: 204_800, greedy: false}
+  accelerator:
+    system: {buffer_size: 262_144}
+    eval: {every_steps: 4_194_304}
+
+- envs: [atari/*]
+  settings:
+    total_steps: 500_000
+    num_envs: 8
+    system:
+      updates: 8
+      batch_size: 32
+      buffer_size: 100_000
+      learning_rate: 5.0e-4
+      tau: 0.02
+      num_atoms: 21
+    network: {torso: [256], critic_head: []}
+    eval: {every_steps: 102_400, episodes: 8}
+  accelerator:
+    total_steps: 10_000_000
+    num_envs: 32
+    system: {updates: 8, batch_size: 256, buffer_size: 1_000_000, learning_rate: 2.5e-4}
+    network: {encoder: nature, channels: [32, 64, 64], torso: [512], critic_head: []}
+    eval: {every_steps: 1_024_000}
+    checkpoint: {every_seconds: 1800}
 
 - envs: [gymnasium/lunarlander]
   settings:

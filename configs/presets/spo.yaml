@@ -34,7 +34,8 @@
     system: {batch_size: 64, buffer_size: 32_768, warmup_steps: 4096}
     eval: {every_steps: 65_536}
 
-- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders,
+    jumanji/*, craftax/*]
   settings:
     total_steps: 1_000_000
     num_envs: 64
@@ -62,6 +63,12 @@
       resample_period: 4
     network: {torso: [256, 256]}
     eval: {every_steps: 2_097_152}
+
+- envs: [jumanji/snake, jumanji/sokoban]
+  settings:
+    network: {encoder: grid, channels: [16], torso: [128]}
+  accelerator:
+    network: {channels: [32, 32], torso: [256]}
 
 - envs: [brax/*, playground/*]
   settings:

@@ -94,3 +94,52 @@
       {gamma: 0.999, gae_lambda: 0.98, rollout_length: 128, minibatches: 8, entropy_weight: 0.01}
     network: {shared: false}
     eval: {every_steps: 102_400}
+
+- envs: [jumanji/*]
+  settings:
+    total_steps: 2_000_000
+    num_envs: 64
+    system: {minibatches: 8}
+    network: {torso: [128, 128], critic_head: []}
+    eval: {every_steps: 204_800}
+  accelerator: *accelerator
+
+- envs: [jumanji/snake, jumanji/sokoban]
+  settings:
+    network: {encoder: grid, channels: [16], torso: [128]}
+  accelerator:
+    network: {channels: [32, 32], torso: [256]}
+
+- envs: [craftax/*]
+  settings:
+    total_steps: 1_000_000
+    num_envs: 32
+    system: {gamma: 0.925, gae_lambda: 0.625, epochs: 3, minibatches: 4, entropy_weight: 0.03}
+    network: {torso: [128, 128], critic_head: []}
+    eval: {every_steps: 204_800, greedy: false}
+  accelerator:  # The sizes of Craftax's own PPO.
+    total_steps: 1_000_000_000
+    num_envs: 1024
+    system:
+      gamma: 0.99
+      gae_lambda: 0.8
+      rollout_length: 64
+      epochs: 4
+      minibatches: 8
+      learning_rate: 2.0e-4
+    network: {torso: [512, 512, 512]}
+    eval: {every_steps: 33_554_432}
+
+- envs: [atari/*]
+  settings:
+    total_steps: 1_000_000
+    num_envs: 8
+    system: {rollout_length: 64, epochs: 3, learning_rate: 7.0e-4, entropy_weight: 0.03}
+    network: {torso: [256], critic_head: []}
+    eval: {every_steps: 204_800, episodes: 8}
+  accelerator:
+    total_steps: 10_000_000
+    num_envs: 32
+    system: {rollout_length: 128, epochs: 4, minibatches: 8, learning_rate: 2.5e-4}
+    network: {encoder: nature, channels: [32, 64, 64], torso: [512]}
+    eval: {every_steps: 1_024_000}

@@ -1,6 +1,7 @@
 """How each suite's tasks are drawn for a video. None needs a display or OpenGL."""
 
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from stoix_like.core.environment import Camera
 from .sketch import HEIGHT, WIDTH, Sketch
 
 _GRID_RATE = 10  # Steps a second, for tasks that have no time of their own.
+_PUZZLE_RATE = 4
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 for _driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
@@ -80,6 +82,27 @@ def brax_camera(env: Any, repeat: int) -> Camera:
         return html.render(timed, [x.pipeline_state for x in states], height="100vh", colab=False)
 
     return Camera(1 / float(repeat * env.dt), draw, page)
+
+
+def jumanji_camera(env: Any) -> Camera | None:
+    """Draws a Jumanji task with its own viewer, which is made to give pixels and open no window."""
+    import matplotlib
+    from jumanji.viewer import MatplotlibViewer
+
+    viewer = next((x for x in vars(env).values() if isinstance(x, MatplotlibViewer)), None)
+    if viewer is None:
+        return None
+    matplotlib.use("agg")
+    shown: list[np.ndarray] = []
+    viewer.figure_size = (5, 5 * viewer.figure_size[1] / viewer.figure_size[0])
+    vars(viewer)["_display"] = lambda figure: shown.append(_pixels(figure))
+
+    def draw(state: Any) -> np.ndarray:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # It cannot `show`.
+            env.render(state)
+        return shown.pop()
+
+    return Camera(_PUZZLE_RATE, draw)
 
 
 def _pixels(figure: Any) -> np.ndarray:

@@ -51,8 +51,8 @@ class BraxEnvironment:
         if "rng" in state.info:  # Left there, it would let a search foresee the real noise.
             state = state.replace(info={**state.info, "rng": key})
         state = self._step(state, action)
-        success = reported_success(state.metrics, state.info)
-        return state, Outcome(state.obs, state.reward, state.done, success=success)
+        success, report = reported_success(state.metrics, state.info), state.info | state.metrics
+        return state, Outcome(state.obs, state.reward, state.done, success=success, metrics=report)
 
     def _repeated(self, state: Tree, action: Array) -> Tree:
         def once(state: Tree, _: None) -> tuple[Tree, Array]:

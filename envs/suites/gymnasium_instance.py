@@ -45,13 +45,8 @@ class GymnasiumInstance:
             raise UsageError("step must return one reward and two flags, for a single environment.")
         reward = reward.item() if isinstance(reward, np.ndarray) else reward
         mask, success = self._info.get("action_mask"), reported_success(self._info)
-        return (
-            observation,
-            reward,
-            *map(bool, ends),
-            mask,
-            None if success is None else bool(success),
-        )
+        success = None if success is None else bool(success)
+        return observation, reward, *map(bool, ends), mask, success, self._info
 
     def other_mask(self) -> Any:
         """A mask under another name in `info`, or from a method such as `action_masks()`."""

@@ -10,7 +10,7 @@ from jax import Array
 
 from stoix_like.core.environment import Camera, EnvSpec, Outcome
 from stoix_like.core.errors import UsageError
-from stoix_like.core.spaces import Actions, Box, Discrete
+from stoix_like.core.spaces import Actions, Box, Discrete, Numbers
 from stoix_like.core.suite import find_task
 from stoix_like.core.types import Key, Tree
 from stoix_like.platform.patches import deferred_imports
@@ -21,6 +21,8 @@ with deferred_imports("seaborn", "matplotlib.pyplot"):  # Nine tenths of gymnax'
     import gymnax
     from gymnax.environments import spaces
 
+_BINARY = ("asterix", "breakout", "freeway", "space_invaders")  # Games whose grids are 0 or 1.
+
 
 class GymnaxEnvironment:
     """A gymnax task, with its `EnvParams`, as a `stoix_like.Environment`."""
@@ -28,11 +30,13 @@ class GymnaxEnvironment:
     def __init__(self, name: str, env: Any, params: Any) -> None:
         self._env, self._params = env, params
         if isinstance(declared := env.observation_space(params), spaces.Discrete):
-            observations = Discrete(int(declared.n))
+            observations: Tree = Discrete(int(declared.n))
         else:
             key = np.zeros(2, np.uint32)
             first, _ = jax.eval_shape(lambda key: env.reset_env(key, params), key)
             observations = traced_space(first)
+        if type(env).__module__.removeprefix("gymnax.environments.minatar.") in _BINARY:
+            observations = Numbers(observations.shape, binary=True)
         actions = _actions(name, env.action_space(params))
         # MinAtar itself repeats an action one time in ten. gymnax's games never do.
         sticky = 0.0 if name.endswith("-MinAtar") else None
@@ -48,7 +52,9 @@ class GymnaxEnvironment:
         """Plays an action with `step_env`, as gymnax's `step` also computes a reset each time."""
         obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
         truncated = self._env.is_truncated(state, self._params)
-        return state, Outcome(obs, reward, terminated, truncated, success=reported_success(info))
+        return state, Outcome(
+            obs, reward, terminated, truncated, None, reported_success(info), info
+        )
 
     def camera(self) -> Camera | None:
         """A camera for the task, or None if it is best shown as it is observed."""

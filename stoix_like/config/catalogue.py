@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from stoix_like.config.schema import EnvConfig
-from stoix_like.core import user_code
+from stoix_like.core import task_metrics, user_code
 from stoix_like.core.actions import dummy_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
+from stoix_like.core.settings import flatten_keys
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.suite import Suite
 from stoix_like.core.system import System
@@ -65,8 +66,13 @@ def make_task(config: EnvConfig) -> Task:
     suite, name = suite_of(config.name), code_of(config.name)
     try:
         made = suite.adapter.make(name, config.kwargs)
-        task = made if isinstance(made, HostTask) else Simulator(made, config.precision)
-        if isinstance(task, Simulator) and (config.kwargs or ":" in name):
+        metrics = task_metrics.checked({**made.spec.metrics, **dict(flatten_keys(config.metrics))})
+        spec = dataclasses.replace(made.spec, metrics=metrics)
+        if isinstance(made, HostTask):
+            task: Task = dataclasses.replace(made, spec=spec)
+        else:
+            task = Simulator(made, config.precision, spec)
+        if isinstance(task, Simulator) and (config.kwargs or config.metrics or ":" in name):
             _trace_a_step(task)  # Some mistakes show only there.
     except (UsageError, RunError):
         raise

@@ -1,4 +1,4 @@
-"""The shipped YAML: tuned settings for each system and task, and the named networks."""
+"""The shipped YAML: tuned settings, named networks, sweeps and published bounds."""
 
 import copy
 import functools
@@ -60,6 +60,12 @@ def network_names() -> list[str]:
 def shipped_sweeps() -> dict[str, Any]:
     """By name, the sweep files that come with the package."""
     return _files("sweeps")
+
+
+@functools.cache
+def published_bounds() -> dict[str, dict[str, list[float]]]:
+    """The returns that papers take as 0 and 1: by what they stand for, and then by task."""
+    return yaml.safe_load(_files(".")["bounds"].read_text())
 
 
 def _files(folder: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The settings of a run, apart from those of its system and its network."""
 
+import dataclasses
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -36,6 +37,14 @@ class EnvConfig:
         adjustable=True,
         defines_method=False,
     )
+    metrics: dict[str, Any] = free_keys(
+        "Log an entry of the task's `info` for each episode: `env.metrics.NAME=last`, or `mean`,"
+        " `sum` or `max`.",
+        defines_method=False,
+    )
+    reward_clip: float | None = setting(
+        None, "Learn from rewards clipped to this size. Returns are logged unclipped.", above=0
+    )
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,16 @@ class EvalConfig:
         least=1,
         defines_method=True,
     )
+    _: KW_ONLY
+    env_kwargs: dict[str, Any] = free_keys(
+        "What evaluations have in place of `env.kwargs.X`: `eval.env_kwargs.X=`.",
+        adjustable=False,
+        defines_method=True,
+    )
+
+    def env_of(self, env: EnvConfig) -> EnvConfig:
+        """The settings of the task that evaluations play, in a run that trains on `env`."""
+        return dataclasses.replace(env, kwargs=env.kwargs | self.env_kwargs)
 
 
 @dataclass(frozen=True)

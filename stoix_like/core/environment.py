@@ -1,7 +1,7 @@
 """What a task must provide: its spaces, and either two pure functions or a stateful object."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -24,6 +24,8 @@ class EnvSpec:
     time_limit: int | None = None  # Episodes are truncated after this many steps.
     backend: str | None = None  # The physics engine, where a suite has several.
     _: KW_ONLY
+    # By name, how an entry of `Outcome.metrics` is reduced over an episode, as in `env.metrics`.
+    metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The product fills these in, and a saved policy keeps them.
     critic_only: tuple[str, ...] = ()  # Keys of the observation that the policy does not see.
     # Whether the task was seen to give an action mask. With None, as in release 0.1.0, only the
@@ -76,6 +78,7 @@ class Outcome(NamedTuple):
     truncated: ArrayLike = False  # For cuts other than the time limit of the spec.
     action_mask: Tree = None  # True for each legal option of each choice. None if all are.
     success: ArrayLike | None = None  # Counts on an episode's last step. None if undefined.
+    metrics: Mapping[str, ArrayLike] | None = None  # Numbers of this step, for `env.metrics`.
 
 
 class Environment(Protocol):

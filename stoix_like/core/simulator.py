@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core import task_metrics
 from stoix_like.core.actions import decode_action
 from stoix_like.core.encoding import encode_observation, stabilised
 from stoix_like.core.environment import Environment, EnvSpec
+from stoix_like.core.errors import unknown
 from stoix_like.core.types import FIRST, LAST, MID, UNSTABLE, Key, TimeStep, Tree
 
 
@@ -37,7 +39,10 @@ class Simulator:
         count = jnp.int32(0)
         obs = encode_observation(self.spec, outcome.observation, outcome.action_mask, count)
         timestep = TimeStep(jnp.int8(FIRST), jnp.float32(0), jnp.float32(1), obs)
-        return {self.inner: inner, "step_count": count}, timestep
+        state = {self.inner: inner, "step_count": count}
+        if metrics := self.spec.metrics:
+            state["metrics"] = jnp.asarray(task_metrics.blank(metrics))
+        return state, timestep
 
     def step(
         self, state: dict[str, Tree], action: Array, key: Key
@@ -64,7 +69,17 @@ class Simulator:
             observation=obs,
             extras=None if outcome.success is None else _flag(outcome.success).astype(jnp.int8),
         )
-        return {self.inner: inner, "step_count": count}, timestep
+        after = {self.inner: inner, "step_count": count}
+        if metrics := self.spec.metrics:
+            for name in sorted(metrics.keys() - (known := task_metrics.entries(outcome.metrics))):
+                raise unknown(f"metric of {self.spec.id}:", name, known)
+            values = task_metrics.read(metrics, outcome.metrics, jnp)
+            after["metrics"] = task_metrics.added(metrics, state["metrics"], values, jnp)
+        return after, timestep
+
+    def metrics(self, state: dict[str, Tree]) -> Array | None:
+        """The task's own metrics [..., M] over the episode so far, or None if it has none."""
+        return task_metrics.totals(state["metrics"], jnp) if self.spec.metrics else None
 
     @property
     def inner(self) -> str:

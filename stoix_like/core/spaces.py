@@ -96,6 +96,7 @@ class Numbers:
 
     shape: tuple[int, ...]
     convolved: bool = field(default=False, kw_only=True)  # Whether a CNN takes it, as an `Image`.
+    binary: bool = field(default=False, kw_only=True)  # Whether it holds only 0 and 1.
 
     @property
     def size(self) -> int:
@@ -117,6 +118,8 @@ class Image:
     dtype: str = "uint8"
     low: float = 0.0
     high: float = 255.0
+    # Whether its first axis has the latest frames, and moves on by one at each step.
+    stacked: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
         return f"image {self.shape}"

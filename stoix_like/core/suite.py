@@ -24,6 +24,7 @@ class Suite:
     jax: bool  # Whether every task is written in JAX, and so runs inside the learner's program.
     env_class: str | None = None  # MODULE:CLASS, by which a user's own instance is recognised.
     self_contained: bool = False  # Whether its tasks read no file from outside their package.
+    vetted: bool = False  # Whether its JAX tasks need no check before a run, as is so of those.
 
     @property
     def adapter(self) -> ModuleType:

@@ -105,6 +105,15 @@ class NetworkConfig:
         False, "Keep each hidden unit's weights at length 1, with RMSNorm in place of LayerNorm."
     )
     q_heads: int = setting(1, "Critic heads of a system that learns Q.", least=1, most=10)
+    encoder: Literal["halving", "grid", "nature", "impala"] = setting(
+        "halving", "The convolutions for images. All but `halving` also take boards and grids."
+    )
+    embedding: int | None = setting(
+        None, "Learn a vector of this size for each category, in place of a one-hot.", least=1
+    )
+    residual_blocks: int = setting(
+        0, "Residual blocks after the torso's layers, as wide as the last.", least=0, most=100
+    )
 
 
 @dataclass(frozen=True)

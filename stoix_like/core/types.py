@@ -62,6 +62,7 @@ class EpisodeMetrics(NamedTuple):
     is_terminal_step: Array  # [] whether that episode finished on this very step
     success: Array | None = None  # [] on that step 1 or 0, or -1 if the task did not say
     unstable: Array | None = None  # [] whether the step was `UNSTABLE`. It is None for a system.
+    metrics: Array | None = None  # [M] the task's own, on that step. It is None for a system.
 
 
 class Rollout(NamedTuple):

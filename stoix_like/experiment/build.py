@@ -147,6 +147,13 @@ def build(resolved: ResolvedRun) -> Experiment:
     resolved.system.require_task(task, "Use mpo, vmpo or ppo, or a gymnax or Brax task.")
     config = replaced(resolved.config, "env.name", task.spec.id)  # As the suite spells it.
     task, warnings, _ = _checked(task, config, resolved)
+    if config.env.reward_clip and resolved.system.searches:
+        raise UsageError("env.reward_clip cannot apply to a search, which sees the true rewards.")
+    scored = task
+    if config.eval.env_kwargs:
+        scored = resolved.make_task(config.eval.env_of(config.env))
+        whose = "without eval.env_kwargs its policy"
+        scored = reading.applied(scored, reading.as_saved(scored.spec, task.spec, whose))
 
     first, *others = members = population.members_of(config)
     system_config = population.alone(config, first).system
@@ -164,6 +171,7 @@ def build(resolved: ResolvedRun) -> Experiment:
         prefetcher = Prefetcher(loader.batches, loader.shapes, mesh, axis)
     fields: dict[str, Any] = {"system": system, "mesh": mesh, "population": axis}
     fields |= {"anneal_steps": config.anneal_steps or config.total_steps, "prefetcher": prefetcher}
+    fields["reward_clip"] = config.env.reward_clip
     fields["options"] = compilation.options_for(mesh.devices.flat[0].platform, config.deterministic)
     if config.dataset.offline:
         runtime: Runtime = Offline(updates=sequences.updates, **fields)
@@ -171,10 +179,10 @@ def build(resolved: ResolvedRun) -> Experiment:
         runtime = factory.make_runtime(task, config.actors, resolved.acting_devices, **fields)
     mode = Mode(greedy=config.eval.greedy, search=config.eval.search)
     evaluator = factory.make_evaluator(
-        system, task, mesh, config.eval.episodes, mode, config.eval.max_steps, config.actors, axis
+        system, scored, mesh, config.eval.episodes, mode, config.eval.max_steps, config.actors, axis
     )
 
-    notices = [*resolved.notices, *findings.notices(task.spec), *_notices(config, runtime, source)]
+    notices = [*resolved.notices, *findings.notices(task), *_notices(config, runtime, source)]
     if not config.compile_for:
         require_room(runtime, "the learner state", size_in_bytes(runtime.abstract_state))
     return Experiment(

@@ -14,7 +14,7 @@ import numpy as np
 from stoix_like.core.types import Tree
 from stoix_like.runtime.base import MetricHistory
 from stoix_like.runtime.evaluator import EpisodeScores
-from stoix_like.runtime.metrics import ROLLOUT_METRICS
+from stoix_like.runtime.metrics import OWN_COUNT, OWN_SUM, ROLLOUT_METRICS
 from stoix_like.storage import trees
 from stoix_like.storage.metrics import Line
 
@@ -41,11 +41,13 @@ class MetricAccumulator:
         """The training line of metrics.jsonl: the means of what has been added."""
         steps, ends = self.iterations * steps_per_iteration, self.sums["episodes"]
         timings = {name: round(x, 3) for name, x in self.sums.items() if name.startswith("time/")}
-        learnt = [name for name in self.sums if name not in (*ROLLOUT_METRICS, *timings)]
-        learning, unstable = (
-            self.learning_iterations,
-            round(self.sums.get("unstable", 0) * steps_per_iteration),
-        )
+        own = {
+            k.removeprefix(OWN_COUNT): x for k, x in self.sums.items() if k.startswith(OWN_COUNT)
+        }
+        of_acting = [prefix + name for prefix in (OWN_SUM, OWN_COUNT) for name in own]
+        learnt = [x for x in self.sums if x not in (*ROLLOUT_METRICS, *of_acting, *timings)]
+        learning = self.learning_iterations
+        unstable = round(self.sums.get("unstable", 0) * steps_per_iteration)
         judged = {"train/success_rate": self.sums["successes"]} if self.sums["judged"] else {}
         return {
             "train/return": _short(self.sums["episode_return"] / ends) if ends else None,
@@ -53,6 +55,10 @@ class MetricAccumulator:
             "train/episodes": round(ends * steps_per_iteration),
             **{name: _short(successes / ends) for name, successes in judged.items()},
             **({"train/unstable_episodes": unstable} if unstable else {}),
+            **{
+                f"train/{name}": _short(self.sums[OWN_SUM + name] / count) if count else None
+                for name, count in own.items()
+            },
             "train/steps_per_s": round(steps / self.seconds, 1),
             **timings,
             **{name: _short(self.sums[name] / learning) for name in learnt if learning},
@@ -143,7 +149,7 @@ class PopulationStatus:
     def evaluation_lines(self, scores: EpisodeScores, step: int) -> Iterator[tuple[int, Line]]:
         """Yields each living member's number and line, unless its return is not finite."""
         for index in self.living:
-            own = EpisodeScores._make(x.reshape(len(self.accumulators), -1)[index] for x in scores)
+            own = scores.of_member(index, len(self.accumulators))
             if math.isfinite(mean := float(own.returns.mean(dtype=np.float64))):
                 yield index, _evaluation_line(own, mean)
             else:
@@ -160,6 +166,7 @@ def _evaluation_line(scores: EpisodeScores, mean: float) -> Line:
         "eval/length": float(scores.lengths.mean()),
         "eval/unfinished": int(scores.unfinished.sum()),
         **({} if rate is None else {"eval/success_rate": rate}),
+        **{f"eval/{name}": x for name, x in scores.mean_metrics.items()},
     }
 
 

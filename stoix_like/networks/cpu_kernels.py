@@ -21,31 +21,33 @@ from stoix_like.core.accelerator import on_accelerator
 
 
 def convolution(channels: int, size: int, stride: int, **options: Any) -> nn.Conv:
-    """A square `flax.linen.Conv` with SAME padding and the fast gradient."""
-    options["conv_general_dilated"] = None if on_accelerator() else same_convolution
+    """A square `flax.linen.Conv` with the fast gradient."""
+    options["conv_general_dilated"] = None if on_accelerator() else plain_convolution
     return nn.Conv(channels, (size, size), stride, **options)
 
 
-def same_convolution(
-    images: Array, kernel: Array, strides: tuple[int, int], *_: Any, **__: Any
+def plain_convolution(
+    images: Array, kernel: Array, strides: tuple[int, int], padding: str, *_: Any, **__: Any
 ) -> Array:
-    """Stands in for `conv_general_dilated` in a `flax.linen.Conv` with default options."""
-    return _convolution(images, kernel, tuple(strides))
+    """Stands in for `conv_general_dilated` in a `flax.linen.Conv` with SAME or VALID padding."""
+    return _convolution(images, kernel, tuple(strides), padding)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _convolution(images: Array, kernel: Array, strides: tuple[int, int]) -> Array:
-    return _in_order(images, kernel, strides, "SAME")
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _convolution(images: Array, kernel: Array, strides: tuple[int, int], padding: str) -> Array:
+    return _in_order(images, kernel, strides, padding)
 
 
-def _forward(images: Array, kernel: Array, strides: tuple[int, int]) -> tuple[Array, Any]:
-    return _convolution(images, kernel, strides), (images, kernel)
+def _forward(images: Array, kernel: Array, *geometry: Any) -> tuple[Array, Any]:
+    return _convolution(images, kernel, *geometry), (images, kernel)
 
 
-def _backward(strides: tuple[int, int], inputs: Any, grad: Array) -> tuple[Array, Array]:
+def _backward(
+    strides: tuple[int, int], padding: str, inputs: Any, grad: Array
+) -> tuple[Array, Array]:
     images, kernel = inputs
     sides, sizes = images.shape[1:3], kernel.shape[:2]
-    leads = [lead for lead, _ in jax.lax.padtype_to_pads(sides, sizes, strides, "SAME")]
+    leads = [lead for lead, _ in jax.lax.padtype_to_pads(sides, sizes, strides, padding)]
     spans = [(count - 1) * step + 1 for count, step in zip(grad.shape[1:3], strides, strict=True)]
     axes = list(zip(sides, sizes, leads, spans, strict=True))
 

@@ -15,6 +15,17 @@ from stoix_like.core.sampling import log_gamma
 from stoix_like.core.types import Key
 
 ILLEGAL_LOGIT = -1e9  # Finite, so that differences of log-probabilities are never NaN.
+MAX_COMPARED = 64  # Up to here comparing with every index is quicker than a gather and its scatter.
+
+
+def pick(values: Array, index: Array, axis: int) -> Array:
+    """The entries of `values` at `index`, which has length 1 on `axis` and may have more axes."""
+    size = values.shape[axis]
+    if size <= MAX_COMPARED:
+        options = jnp.arange(size).reshape(size, *[1] * (-1 - axis))
+        return jnp.where(index == options, values, 0).sum(axis)
+    values = jnp.expand_dims(values, range(index.ndim - values.ndim))
+    return jnp.take_along_axis(values, index, axis).squeeze(axis)
 
 
 def systematic_resample(key: Key, weights: Array, count: int) -> Array:
@@ -105,8 +116,7 @@ class Categorical(NamedTuple):
 
     def log_prob(self, action: Array) -> Array:
         """log pi(action), as [...]."""
-        chosen = action[..., None] == jnp.arange(self.legal.shape[-1])
-        return jnp.where(chosen, self.log_probs, 0).sum(-1)
+        return pick(self.log_probs, action[..., None], axis=-1)
 
     def entropy(self) -> Array:
         """-sum_a pi(a) log pi(a) over the legal actions, as [...]."""

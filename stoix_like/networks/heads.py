@@ -15,6 +15,7 @@ from stoix_like.networks.distributions import (
     Hybrid,
     MultiCategorical,
     SquashedGaussian,
+    pick,
 )
 from stoix_like.networks.layers import (
     MLP,
@@ -127,8 +128,7 @@ class DiscreteQHead(nn.Module):
         hidden = MLP(self.config, self.config.critic_head, name="hidden")(features)
         every = output_layer(self.size * self.outputs)(hidden)
         every = every.reshape(*hidden.shape[:-1], self.size, self.outputs)
-        chosen = action[..., None] == jnp.arange(self.size)
-        return jnp.where(chosen[..., None], every, 0).sum(-2)
+        return pick(every, action[..., None, None], axis=-2)
 
 
 class VectorQHead(nn.Module):

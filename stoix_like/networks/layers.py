@@ -47,6 +47,14 @@ def dense_layers(x: Array, widths: tuple[int, ...], config: NetworkConfig) -> Ar
     return x
 
 
+def residual_blocks(x: Array, config: NetworkConfig) -> Array:
+    """Adds to `x` [..., F] what two layers make of its LayerNorm, once for each block."""
+    for _ in range(config.residual_blocks):
+        inner = hidden_layer(x.shape[-1], config)(nn.LayerNorm(dtype=config.compute_dtype)(x))
+        x += hidden_layer(x.shape[-1], config)(getattr(nn, config.activation)(inner))
+    return nn.LayerNorm(dtype=config.compute_dtype)(x) if config.residual_blocks else x
+
+
 class UnitLayer(nn.Module):
     """A layer whose units have weights of length 1: a product, RMSNorm and the nonlinearity.
 

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from stoix_like.core import spaces, user_code
@@ -15,15 +17,15 @@ from stoix_like.core.spaces import Discrete, Image, MultiDiscrete, Numbers
 from stoix_like.core.system import NetworkConfig
 from stoix_like.core.types import Observation
 from stoix_like.networks import layers
-from stoix_like.networks.cpu_kernels import convolution
+from stoix_like.networks.encoders import Convolutions
 from stoix_like.networks.stoix import StoixTorso
 
 BUILT_IN = {"stoix": StoixTorso}
-LARGE_SIDE, SMALL_SIDE = 64, 6  # In pixels.
+LEAST_GRID_SIDE = 4
 
 
 class Torso(nn.Module):
-    """An MLP over the numeric parts, the one-hot categories and a CNN's features of the images."""
+    """An MLP over the numeric parts, the categories, and a CNN's features of images and grids."""
 
     config: NetworkConfig
     spec: EnvSpec
@@ -34,35 +36,47 @@ class Torso(nn.Module):
         images = [_unit_range(*pair) for pair in zip(obs.images or (), kinds, strict=True)]
         if config.module and isinstance(self.spec.observations, Numbers | Image):
             return self._own_module(images[0] if images else obs.agent_view, batch)
-        numbers, grids = _numbers_and_grids(self.spec, obs)
-        row, images = [_in_a_row(x, batch) for x in numbers], images + grids
-        if obs.categories is not None:
-            discrete = parts_of(self.spec, Discrete | MultiDiscrete)
-            row.append(layers.one_hots(obs.categories, sum((x.sizes for x in discrete), ())))
-        row += [_in_a_row(Convolutions(config)(_one_batch(x, batch)), batch) for x in images]
+        row, grids = self._others(obs)
+        row = [_in_a_row(x, batch) for x in row]
+        images = [_channels_last(_one_batch(x, batch)) for x in images] + grids
+        row += [_in_a_row(Convolutions(config)(x), batch) for x in images]
         if config.module:
             return self._own_module(jnp.concatenate(row, -1), batch)
-        return layers.dense_layers(jnp.concatenate(row, -1), config.torso, config)
+        features = layers.dense_layers(jnp.concatenate(row, -1), config.torso, config)
+        return layers.residual_blocks(features, config)
+
+    @nn.nowrap
+    def _others(self, obs: Observation) -> tuple[list[Array], list[Array]]:
+        """Of all but images, the arrays that go to the MLP, and those [B, H, W, C] for a CNN."""
+        kinds = dict(spaces.parts(self.spec.observations))
+        values, batch = split_observation(self.spec, obs), obs.step_count.shape
+        row, grids = [], []
+        for path, part in sorted(kinds.items(), key=lambda x: not isinstance(x[1], Numbers)):
+            if isinstance(part, Image):
+                continue
+            x = values[path] if isinstance(part, Numbers) else self._encoded(values[path], part)
+            if getattr(part, "convolved", False):
+                grids.append(_channels_last(_one_batch(x, batch)))
+            elif self.config.encoder != "halving" and _is_grid(part):
+                grids.append(x.reshape(math.prod(batch), *part.shape[:2], -1))
+            else:
+                row.append(x)
+        return row, grids
+
+    @nn.nowrap
+    def _encoded(self, indices: Array, part: Discrete | MultiDiscrete) -> Array:
+        """A part's categories as one-hots, or as embeddings that all of its cells share."""
+        size = self.config.embedding
+        if not size and len(set(part.sizes)) > 1:
+            flat = indices.reshape(*indices.shape[: indices.ndim - len(part.shape)], -1)
+            return layers.one_hots(flat, part.sizes)
+        hot = (indices[..., None] == np.arange(max(part.sizes))).astype(jnp.float32)
+        init = nn.initializers.normal(1.0)
+        return nn.Dense(size, use_bias=False, kernel_init=init)(hot) if size else hot
 
     def _own_module(self, x: Array, batch: Sequence[int]) -> Array:
         module = own_module(self.config).clone(parent=self, name="module")
         return _in_a_row(module(_one_batch(x, batch)), batch)
-
-
-class Convolutions(nn.Module):
-    """Each layer halves the image until it is small. A large one is quartered first."""
-
-    config: NetworkConfig
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        x = _channels_last(x)
-        for channels in self.config.channels:
-            side = min(x.shape[1:3])
-            size, stride = (8, 4) if side >= LARGE_SIDE else (3, 2 if side > SMALL_SIDE else 1)
-            x = convolution(channels, size, stride, dtype=self.config.compute_dtype)(x)
-            x = getattr(nn, self.config.activation)(x)
-        return x
 
 
 class Memory(nn.Module):
@@ -100,14 +114,11 @@ def own_module(config: NetworkConfig) -> nn.Module:
         raise UsageError(f"network.module={name} cannot be made: {first_line(error)}") from error
 
 
-def _numbers_and_grids(spec: EnvSpec, obs: Observation) -> tuple[list[Array], list[Array]]:
-    """The numeric parts that go to the MLP, and those that go to a CNN."""
-    kinds = {path: x for path, x in spaces.parts(spec.observations) if isinstance(x, Numbers)}
-    if not any(part.convolved for part in kinds.values()):
-        return [obs.agent_view] if kinds else [], []
-    values = split_observation(spec, obs)
-    grids = [values[path] for path, part in kinds.items() if part.convolved]
-    return [values[path] for path, part in kinds.items() if not part.convolved], grids
+def _is_grid(part: Any) -> bool:
+    """Whether it is [H, W] or [H, W, channels], with sides that are long and about alike."""
+    sides = sorted(part.shape[:2]) if len(part.shape) in (2, 3) else [0, 0]
+    alike = len(set(getattr(part, "sizes", [0]))) == 1
+    return alike and sides[0] >= max(LEAST_GRID_SIDE, sides[1] / 2)
 
 
 def _unit_range(image: Array, space: Image) -> Array:

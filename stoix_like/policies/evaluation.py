@@ -42,7 +42,7 @@ def prepare(path: str, request: PlayRequest, devices: int | None = None) -> Prep
     """Opens the policy at `path`, and makes its task and an evaluator on the first `devices`."""
     make_task = opening.task_maker(request, path)
     saved = opening.open_policy(path, request, make_task)
-    player, (env, task) = saved.player, make_task(saved.env)
+    player, (env, task) = saved.player, make_task(saved.evaluation.env_of(saved.env))
     spec = reading.as_saved(task.spec, player.spec, "the policy")
     if request.search or request.system:
         if not (isinstance(player, System) and player.searches):
@@ -97,6 +97,7 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
         "mean_return": float(returns.mean(dtype=np.float64)),
         "interval": mean_interval(returns),
         **({} if rate is None else {"success_rate": rate}),
+        **({"metrics": scores.mean_metrics} if scores.metrics else {}),
         "returns": returns.tolist(),
         "lengths": scores.lengths.tolist(),
         "unfinished": scores.unfinished.tolist(),

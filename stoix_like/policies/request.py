@@ -21,6 +21,7 @@ class OtherEnv:
     max_instances: int | None = setting(
         None, "The most instances that may be open at once. Default: as trained.", least=1
     )
+    metrics: dict[str, Any] = free_keys("More of the task's own metrics: `env.metrics.NAME=sum`.")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoix_like.config import presets
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.suite import same_task
 from stoix_like.report import selection, statistics
@@ -23,7 +24,7 @@ class Scale(NamedTuple):
 
     low: float
     high: float
-    given: bool  # Whether the user gave the bounds. If not, they were observed in the runs.
+    source: str  # "given" by the user, "observed" in the runs, or what published bounds stand for.
 
     def __call__(self, result: Result) -> float | None:
         """The normalised score (return - low) / (high - low), or None without a score.
@@ -36,14 +37,17 @@ class Scale(NamedTuple):
 
 
 def scale_of(results: Sequence[Result], bounds: Sequence[float] | None) -> Scale:
-    """A task's scale: `bounds`, or else from the lowest logged return to the best final score."""
+    """A task's scale: `bounds`, the published ones, or from the lowest return to the best score."""
     if bounds:
-        return Scale(bounds[0], bounds[1], given=True)
+        return Scale(bounds[0], bounds[1], "given")
+    for source, by_task in presets.published_bounds().items():
+        if pair := by_task.get(results[0].env_id or results[0].env):
+            return Scale(pair[0], pair[1], source)
     scored = [result for result in results if result.score is not None]
     scores = [x.score for x in scored if x.score is not None] or [0.0]
     names = ("train/return", "eval/return")
     logged = (line.get(name) for x in scored for line in x.lines for name in names)
-    return Scale(min([*scores, *(x for x in logged if x is not None)]), max(scores), given=False)
+    return Scale(min([*scores, *(x for x in logged if x is not None)]), max(scores), "observed")
 
 
 def checked_bounds(given: Mapping[str, Any], envs: Sequence[str]) -> dict[str, list[float]]:

@@ -57,6 +57,7 @@ def render(
         *_section("Final returns", _about_returns(analysis)),
         _table(["Task", *analysis.systems], ([name, *row] for name, row in returns.items())),
         *(part for name in pictures for part in _figure(name, pictures[name])),
+        *_task_metrics(analysis),
         *_settings(analysis),
         *_absent(analysis.results),
         *_findings(analysis.results),
@@ -97,6 +98,13 @@ def _about_returns(analysis: Analysis) -> str:
     sources = sorted({f"{kinds[x.fresh]} ({x.episodes:,} episodes)" for x in scored})
     source = f" A run's score is the mean return in {', or '.join(sources)}." if scored else ""
     return "The interquartile mean (IQM) over the seeds that finished." + source
+
+
+def _task_metrics(analysis: Analysis) -> Iterator[str]:
+    if rows := [[env, name, *cells] for env, name, cells in tables.task_metrics(analysis)]:
+        about = "Means over the episodes of each final evaluation, and then over the seeds."
+        yield from _section("The tasks' own metrics", about)
+        yield _table(["Task", "Metric", *analysis.systems], rows)
 
 
 def _settings(analysis: Analysis) -> Iterator[str]:
@@ -150,9 +158,9 @@ def _normalisation(analysis: Analysis) -> Iterator[str]:
         " the runs in this report: give bounds to compare between reports.",
     )
     rows = []
-    for env, (low, high, given) in analysis.scales.items():
+    for env, (low, high, source) in analysis.scales.items():
         bounds = [Cell(tables.number(low)), Cell(tables.number(high))]
-        rows.append([env, *bounds, "given" if given else "observed"])
+        rows.append([env, *bounds, source])
     yield _table(["Task", "Low", "High", "Source"], rows)
 
 

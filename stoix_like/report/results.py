@@ -10,6 +10,7 @@ from etils.epath import Path
 from stoix_like.config import catalogue, layers, population
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.settings import flatten_keys, format_value
+from stoix_like.core.task_metrics import TAKEN
 from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.storage import files, metrics
 from stoix_like.storage.metrics import Line
@@ -43,6 +44,7 @@ class Result:
     arguments: dict[str, Any] = field(default_factory=dict)  # The task's `env.kwargs`.
     env_id: str = ""
     notes: tuple[str, ...] = ()  # Where the run's files disagree.
+    metrics: dict[str, float | None] = field(default_factory=dict)  # The task's own, with `score`.
 
     @property
     def label(self) -> str:
@@ -140,8 +142,11 @@ def _with_outcome(result: Result, info: dict, own: dict, final: dict) -> Result:
     for x in final.get("members", ()):
         if (x["member"], x["step"]) == (result.member, step):
             score, episodes = x["mean_return"], final["episodes"]
+            result = replace(result, metrics=x.get("metrics", {}))
             return replace(result, step=step, score=score, episodes=episodes, fresh=True)
-    return replace(result, step=step, score=last["eval/return"], episodes=last["eval/episodes"])
+    logged = {key.removeprefix("eval/"): x for key, x in last.items() if key.startswith("eval/")}
+    result = replace(result, metrics={name: x for name, x in logged.items() if name not in TAKEN})
+    return replace(result, step=step, score=logged["return"], episodes=logged["episodes"])
 
 
 def _search(folder: Path, depth: int) -> Iterator[Result]:

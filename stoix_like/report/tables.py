@@ -3,12 +3,15 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from stoix_like.report.analysis import Analysis
 from stoix_like.report.results import Result
 from stoix_like.report.selection import Candidate
-from stoix_like.report.statistics import Estimate, estimate, iqm
+from stoix_like.report.statistics import Estimate, estimate, iqm, mean
 
 COLUMNS = (
     *("system", "env", "settings", "seed", "status", "step", "score", "normalised_score"),
@@ -54,6 +57,20 @@ def final_returns(analysis: Analysis) -> Rows:
     return rows
 
 
+def task_metrics(analysis: Analysis) -> Iterator[tuple[str, str, list[Cell]]]:
+    """Each task and each of its own metrics, with every system's mean over its seeds."""
+    for env in analysis.envs:
+        chosen = [analysis.ranking.get((system, env), [None])[0] for system in analysis.systems]
+        seeds = [[result.metrics for result in x.results] if x else [] for x in chosen]
+        for name in sorted({name for each in seeds for metrics in each for name in metrics}):
+            known = ([v for x in each if (v := x.get(name)) is not None] for each in seeds)
+            yield (
+                env,
+                name,
+                [_cell(estimate(mean, [np.array(x)]) if x else None, False) for x in known],
+            )
+
+
 def as_tex(analysis: Analysis, rows: Rows) -> str:
     """The content of table.tex, from the rows that `final_returns` gives."""
 
@@ -77,8 +94,10 @@ def as_tex(analysis: Analysis, rows: Rows) -> str:
 def as_csv(analysis: Analysis) -> str:
     """The content of scores.csv, which has a row for every seed of every run."""
     writer = csv.writer(file := io.StringIO(), lineterminator="\n")
-    writer.writerow(COLUMNS)
-    writer.writerows(map(_as_data, _row(analysis, result)) for result in analysis.results)
+    own = sorted({name for result in analysis.results for name in result.metrics})
+    writer.writerow([*COLUMNS, *(f"eval/{name}" for name in own)])
+    for result in analysis.results:
+        writer.writerow(map(_as_data, [*_row(analysis, result), *map(result.metrics.get, own)]))
     return file.getvalue()
 
 

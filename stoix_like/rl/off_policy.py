@@ -21,6 +21,7 @@ from stoix_like.core.spaces import choice_sizes, continuous_size
 from stoix_like.core.system import NetworkConfig
 from stoix_like.core.types import Agent, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.rl.actor_critic import ActorCritic
+from stoix_like.rl.frames import Frames
 from stoix_like.rl.imitation import unsquash
 from stoix_like.rl.optimiser import Optimiser, OptStates
 from stoix_like.rl.params import Params
@@ -65,7 +66,7 @@ class OffPolicy(ActorCritic[C]):
     def __init__(self, config: C, network: NetworkConfig, spec: EnvSpec, num_envs: int) -> None:
         """Adds a replay for all `num_envs` environments."""
         super().__init__(config, network, spec, num_envs)
-        self.replay = Replay(config, num_envs)
+        self.replay = Replay(config, num_envs, Frames(spec) if config.compact_replay else None)
 
     @abstractmethod
     def prepare_batch(self, params: Params, sample: Sample, keys: Key) -> Any:

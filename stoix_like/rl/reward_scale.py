@@ -7,10 +7,8 @@ no shift and does not read the critic, so a termination is always worth 0 and no
 
 from typing import NamedTuple, Self
 
-import chex
 import jax
 import jax.numpy as jnp
-from flashbax.buffers.trajectory_buffer import TrajectoryBufferState
 from jax import Array
 
 from stoix_like.core.accelerator import linear_recurrence, on_accelerator
@@ -43,16 +41,9 @@ class RewardScale(NamedTuple):
         return jnp.maximum(self.sums.deviation(floor=0), self.largest / PEAK)
 
 
-@chex.dataclass(frozen=True)
-class _ReplayWithSums(TrajectoryBufferState):
-    """A replay that also carries each environment's sum from one rollout to the next."""
-
-    discounted_sum: Array  # [environments]
-
-
 def with_reward_scale(agent: Agent, num_envs: int) -> Agent:
     """A new agent with a replay, whose critic's units are to come from a `RewardScale`."""
-    replay = _ReplayWithSums(**agent.buffer_state, discounted_sum=jnp.zeros(num_envs))
+    replay = agent.buffer_state.replace(discounted_sum=jnp.zeros(num_envs))
     params = agent.params._replace(value_stats=RewardScale.initial())
     return agent._replace(params=params, buffer_state=replay)
 

@@ -68,6 +68,7 @@ class Runtime(ABC):
     anneal_steps: int
     population: PopulationAxis = SINGLE_AGENT
     prefetcher: Prefetcher | None = None
+    reward_clip: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     abstract_state: LearnerState = field(init=False)
 
@@ -160,6 +161,12 @@ class Runtime(ABC):
         act_key, learn_key = keys[1:].reshape(-1, 2, *key.shape)[jax.lax.axis_index(AXIS)]
         return keys[0], act_key, learn_key
 
+    def _clipped(self, steps: Tree) -> Tree:
+        """A rollout or recorded sequences, with the rewards that are learnt from."""
+        if (most := self.reward_clip) is None:
+            return steps
+        return steps._replace(reward=jnp.clip(steps.reward, -most, most))
+
     def _learn(
         self,
         agent: Agent,
@@ -171,8 +178,9 @@ class Runtime(ABC):
     ) -> tuple[Agent, IterationMetrics]:
         """Stores a rollout, and learns unless the run is still warming up."""
         system = self.system.with_traced_settings(hyperparams.floats)
-        of_rollout = rollout_metrics(rollout)
-        rollout = rollout._replace(info=rollout.info._replace(unstable=None))
+        of_rollout = rollout_metrics(rollout, system.spec.metrics)
+        rollout = rollout._replace(info=rollout.info._replace(unstable=None, metrics=None))
+        rollout, recorded = self._clipped(rollout), recorded and self._clipped(recorded)
         agent = system.remember(agent, rollout)
 
         def learn(agent: Agent) -> tuple[Agent, IterationMetrics]:

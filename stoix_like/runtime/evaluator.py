@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
@@ -23,6 +24,17 @@ class EpisodeScores(NamedTuple):
     lengths: Tree  # [episodes]
     unfinished: Tree  # [episodes] bool: stopped by the cap on steps, not by the task
     successes: Tree = -1  # [episodes] 1 or 0, or -1 where the task did not say
+    metrics: Tree = None  # The task's own by name, [episodes] each, with NaN where it did not say
+
+    @property
+    def mean_metrics(self) -> dict[str, float | None]:
+        """Each of the task's own metrics over the episodes that reported it, or else None."""
+        told = {name: x[np.isfinite(x)] for name, x in (self.metrics or {}).items()}
+        return {name: float(x.mean(dtype=float)) if x.size else None for name, x in told.items()}
+
+    def of_member(self, index: int, members: int) -> "EpisodeScores":
+        """The scores of one among this many members."""
+        return jax.tree.map(lambda x: x.reshape(members, -1)[index], self)
 
     @property
     def success_rate(self) -> float | None:

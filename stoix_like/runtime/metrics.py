@@ -1,5 +1,6 @@
 """An iteration's metrics, packed into one vector so that they reach the host in one transfer."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import jax
@@ -13,6 +14,8 @@ ROLLOUT_METRICS = (
     *("judged", "successes"),  # Episodes that reported success or failure, and the successes.
     "unstable",  # Episodes that the task ended with numbers that were not finite.
 )
+# What leads the names of a task's own metrics: their values, and the episodes that had one.
+OWN_SUM, OWN_COUNT = "task/", "task_episodes/"
 
 
 @jax.tree_util.register_dataclass
@@ -24,8 +27,8 @@ class IterationMetrics:
     values: Array  # [..., names]
 
 
-def rollout_metrics(rollout: Rollout) -> IterationMetrics:
-    """The `ROLLOUT_METRICS`, as means over a rollout's steps [T, B].
+def rollout_metrics(rollout: Rollout, own: Collection[str] = ()) -> IterationMetrics:
+    """The `ROLLOUT_METRICS` and the task's `own` metrics, as means over a rollout's steps [T, B].
 
     The metrics of episodes count as 0 on steps that end no episode. The metric `observation` only
     reveals whether any observation is NaN.
@@ -43,7 +46,13 @@ def rollout_metrics(rollout: Rollout) -> IterationMetrics:
         ended & (success > 0),
         jnp.asarray(False if rollout.info.unstable is None else rollout.info.unstable),
     )
-    return IterationMetrics(ROLLOUT_METRICS, jnp.stack([column.mean() for column in columns]))
+    metrics = IterationMetrics(ROLLOUT_METRICS, jnp.stack([column.mean() for column in columns]))
+    if (values := rollout.info.metrics) is None:
+        return metrics
+    told = ended[..., None] & jnp.isfinite(values)
+    names = tuple(f"{prefix}{name}" for prefix in (OWN_SUM, OWN_COUNT) for name in own)
+    means = jnp.concatenate([jnp.where(told, values, 0), told], -1).mean((0, 1))
+    return joined(metrics, IterationMetrics(names, means))
 
 
 def of_learning(metrics: Metrics) -> IterationMetrics:

@@ -38,7 +38,9 @@ class Offline(DeviceRuntime):
         system = self.system.with_traced_settings(hyperparams.floats)
         key, _, learn_key = self._keys(state.key)
         agent, progress = Agent(state.params, state.opt_states), hyperparams.progress(iteration)
-        agent, metrics = system.learn_with_dataset(agent, recorded, learn_key, progress)
+        agent, metrics = system.learn_with_dataset(
+            agent, self._clipped(recorded), learn_key, progress
+        )
         no_rollout = IterationMetrics(ROLLOUT_METRICS, jnp.zeros(len(ROLLOUT_METRICS)))
         state = state._replace(params=agent.params, opt_states=agent.opt_states, key=key)
         return state, joined(no_rollout, of_learning(metrics))

@@ -45,8 +45,10 @@ def evaluate(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> di
         (step, scores), seed = played[index], members[index].seed
         if np.isfinite(mean := scores.returns.mean(dtype=np.float64)):
             rate = {} if scores.success_rate is None else {"success_rate": scores.success_rate}
+            own = {"metrics": scores.mean_metrics} if scores.metrics else {}
             who = {"member": index, "seed": seed, "evaluation_seed": fresh_seed(seed), "step": step}
-            entries.append(who | {"mean_return": mean, **rate, "returns": scores.returns.tolist()})
+            facts = {"mean_return": mean, **rate, **own, "returns": scores.returns.tolist()}
+            entries.append(who | facts)
     protocol = {key: settings[key] for key in ("episodes", "greedy", "search")}
     return {"format_version": files.FORMAT_VERSION, **protocol, "members": entries}
 
@@ -64,6 +66,7 @@ def _play(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> Itera
     evaluator = dataclasses.replace(experiment.evaluator, mode=mode)
     with contextlib.closing(evaluator), patches.for_a_run():
         seeds = jax.tree.map(fresh_seed, experiment.seeds)
-        scores = evaluator.run(compilation.start(evaluator.lower(shapes)).result(), params, seeds)
+        program = compilation.start(evaluator.lower(shapes), options=experiment.runtime.options)
+        scores = evaluator.run(program.result(), params, seeds)
     for index in range(count := len(experiment.members)):
-        yield step, EpisodeScores._make(x.reshape(count, -1)[index] for x in scores)
+        yield step, scores.of_member(index, count)

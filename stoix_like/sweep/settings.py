@@ -151,7 +151,10 @@ def _leaves(values: Mapping, prefix: tuple[str, ...]) -> Iterator[tuple[tuple[st
         path, rest = prefix, str(key).strip()
         while rest:
             name, _, rest = (rest, "", "") if ".".join(path) in _VERBATIM else rest.partition(".")
-            path += (name if "kwargs" in path or ".".join(path) in _VERBATIM else name.lower(),)
+            is_users = {"kwargs", "env_kwargs", "metrics"} & set(path) or ".".join(
+                path
+            ) in _VERBATIM
+            path += (name if is_users else name.lower(),)
         if isinstance(value, Mapping):
             yield from _leaves(value, path)
         else:

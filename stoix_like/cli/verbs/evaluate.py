@@ -28,6 +28,9 @@ def show(result: dict[str, Any]) -> None:
         rows["return"] += f" (95% interval {score(interval[0])} to {score(interval[1])})"
     if "success_rate" in result:
         rows["success"] = f"{result['success_rate']:.1%}"
+    if metrics := result.get("metrics"):
+        values = {name: "not reported" if x is None else f"{x:.4g}" for name, x in metrics.items()}
+        rows["metrics"] = "\n".join(f"{name} {value}" for name, value in values.items())
     if search := result["search_settings"]:
         rows["search"] = ", ".join(f"{key} {value}" for key, value in search.items())
     if result["ema"]:

@@ -239,6 +239,17 @@ class _Graph:
         result = "".join([*(left[i] for i in batched[0]), *free])
         return self.op("Einsum", a, b, equation=f"{left},{''.join(right)}->{result}")
 
+    def _reduce_window_max(self, equation: Any, x: str) -> str:
+        """Translates a pooling of images [batch, H, W, channels]."""
+        keys = ("window_dimensions", "window_strides", "padding")
+        sizes, strides, padding = (equation.params[key][1:-1] for key in keys)
+        if len(sizes) != 2 or equation.params[keys[0]] != (1, *sizes, 1):
+            raise UsageError("format=onnx can translate a pooling only over a height and a width.")
+        pads = [int(pair[side]) for side in (0, 1) for pair in padding]
+        x = self.op("Transpose", x, perm=[0, 3, 1, 2])
+        pooled = self.op("MaxPool", x, kernel_shape=sizes, strides=strides, pads=pads)
+        return self.op("Transpose", pooled, perm=[0, 2, 3, 1])
+
     def _conv_general_dilated(self, equation: Any, x: str, kernel: str) -> str:
         params = equation.params
         if set(params["lhs_dilation"]) != {1}:

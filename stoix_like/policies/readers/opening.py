@@ -9,6 +9,7 @@ from stoix_like.config.catalogue import Task
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError
+from stoix_like.core.settings import flatten_keys
 from stoix_like.core.suite import same_task
 from stoix_like.platform import cpu
 from stoix_like.policies.export import exports
@@ -85,4 +86,5 @@ def _chosen_env(request: Request, trained: EnvConfig | None, where: object) -> E
     precision = asked.precision or trained.precision
     name, kwargs = asked.name or trained.name, trained.kwargs | asked.kwargs
     most = asked.max_instances or trained.max_instances
-    return EnvConfig(name, kwargs, precision, max_instances=most)
+    metrics = dict(flatten_keys(trained.metrics)) | dict(flatten_keys(asked.metrics))
+    return EnvConfig(name, kwargs, precision, max_instances=most, metrics=metrics)

@@ -57,7 +57,7 @@ def step(
     """
     step_keys, noise = split_each(episodes.env_state["key"])
     state, timestep = jax.vmap(simulator.step)(episodes.simulator_state, action, noise)
-    ended = timestep.last
+    ended, own_metrics = timestep.last, simulator.metrics(state)
     carry = (state, timestep.observation, episodes.key)
     state, obs, reset_keys = (restart or on_demand(simulator))(ended, carry)
 
@@ -73,5 +73,5 @@ def step(
     )
     success = timestep.extras
     metrics = EpisodeMetrics(episodes.episode_return, episodes.episode_length, ended, success)
-    extras = Extras(metrics, next_obs=timestep.observation)
+    extras = Extras(metrics._replace(metrics=own_metrics), next_obs=timestep.observation)
     return episodes, timestep._replace(observation=obs, extras=extras)

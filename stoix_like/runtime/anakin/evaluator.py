@@ -20,6 +20,7 @@ from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.platform import placement
 from stoix_like.platform.placement import REPLICATED
+from stoix_like.runtime.anakin.resets import select
 from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions, Video
 from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
 
@@ -100,11 +101,14 @@ class AnakinEvaluator(Evaluator):
 
         def step_within_cap(_: Array, plays: _Play) -> _Play:
             after = step(plays)
-            keep = functools.partial(jnp.where, plays.scores.lengths < cap)
-            return after._replace(scores=jax.tree.map(keep, after.scores, plays.scores))
+            return after._replace(
+                scores=select(plays.scores.lengths < cap, after.scores, plays.scores)
+            )
 
         chunk = functools.partial(jax.lax.fori_loop, 0, CHUNK, step_within_cap)
         scores = jax.lax.while_loop(any_left, chunk if on_accelerator() else step, plays).scores
+        if names := self.simulator.spec.metrics:
+            scores = scores._replace(metrics=dict(zip(names, scores.metrics.T, strict=True)))
         return jax.lax.all_gather(scores, AXIS, tiled=True)
 
     def _reset(self, seed: Array, number: Array) -> _Play:
@@ -113,7 +117,7 @@ class AnakinEvaluator(Evaluator):
         state, first = self.simulator.reset(reset_key)
         obs = first.observation._replace(memory=self.player.blank_memory())
         scores = EpisodeScores(jnp.float32(0), jnp.int32(0), jnp.bool(1), jnp.int8(-1))
-        return _Play(state, obs, key, scores)
+        return _Play(state, obs, key, scores._replace(metrics=self.simulator.metrics(state)))
 
     def _step(self, params: Tree, floats: Floats, play: _Play) -> _Play:
         return self._transition(params, floats, play)[0]
@@ -126,11 +130,13 @@ class AnakinEvaluator(Evaluator):
         action, _ = player.act(params, play.obs, act_key, self.mode, world)
         state, timestep = self.simulator.step(play.state, action, step_key)
         obs = timestep.observation._replace(memory=player.recall(params, play.obs, self.mode))
-        returns, lengths, live, success = play.scores
+        returns, lengths, live, success, metrics = play.scores
         returns += jnp.where(live, timestep.reward, 0)
         if timestep.extras is not None:
             success = jnp.where(live, timestep.extras, success)
-        scores = EpisodeScores(returns, lengths + live, live & ~timestep.last, success)
+        if (latest := self.simulator.metrics(state)) is not None:
+            metrics = jnp.where(live, latest, metrics)
+        scores = EpisodeScores(returns, lengths + live, live & ~timestep.last, success, metrics)
         played = decode_action(self.simulator.spec.actions, action)
         step = (played, timestep.reward, timestep.terminated, timestep.truncated)
         return _Play(state, obs, key, scores), step

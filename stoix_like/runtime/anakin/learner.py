@@ -85,7 +85,7 @@ class Anakin(DeviceRuntime):
         kept = resets.select(after.last, jax.tree.map(jnp.zeros_like, memory), memory)
         carried = after._replace(
             observation=after.observation._replace(memory=kept),
-            extras=episodes.Extras(info._replace(success=None), next_obs),
+            extras=episodes.Extras(info._replace(success=None, metrics=None), next_obs),
         )
         return (env_state, carried), Rollout(
             obs=before.observation,

@@ -49,17 +49,21 @@ def on_demand(simulator: Simulator, any_of: AnyOf = jnp.any) -> Restart:
     """Resets only on the steps that end an episode. A population passes `PopulationAxis.any`.
 
     Most steps end few episodes or none. So in a large batch the ended environments wait in a queue,
-    and only the head of the queue is reset at a time.
+    and only the head of the queue is reset at a time. For a task that says that it has a
+    `costly_reset`, that is a single environment.
     """
+    costly = getattr(simulator.env, "costly_reset", False)
 
     def restart(ended: Array, carry: Tree) -> Tree:
-        if (count := len(ended)) < QUEUE_THRESHOLD:
+        if (count := len(ended)) < QUEUE_THRESHOLD and not costly:
             reset_all = functools.partial(_every_step(simulator), ended)
             return jax.lax.cond(any_of(ended), reset_all, lambda same: same, carry)
 
         def reset_head(queue: Tree) -> Tree:
             waiting, carry = queue
-            (head,) = jnp.nonzero(waiting, size=count // RESET_FRACTION, fill_value=count)
+            (head,) = jnp.nonzero(
+                waiting, size=1 if costly else count // RESET_FRACTION, fill_value=count
+            )
             new = (False, _fresh(simulator, carry[2][head]))
             return jax.tree.map(lambda old, x: old.at[head].set(x, mode="drop"), queue, new)
 

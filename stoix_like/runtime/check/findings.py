@@ -70,8 +70,10 @@ def check(task: Task, spec: EnvSpec, use: Use) -> Findings:
     return Findings(reading.applied(task, spec), [f"env={spec.id}: {x}" for x in doubts], varies)
 
 
-def notices(spec: EnvSpec) -> Iterator[str]:
-    """What the user should know about how the task is read."""
+def notices(task: Task) -> Iterator[str]:
+    """What the user should know about the task, and about how it is read."""
+    spec = task.spec
+    yield from getattr(task.env, "notices", ()) if isinstance(task, Simulator) else ()
     if names := [spaces.part_name(path) for path in spaces.left_out(spec.observations)]:
         yield f"Text is left out of the observation: {', '.join(names)}."
     if spec.critic_only:
@@ -150,7 +152,7 @@ def _require_second_instance(pool: Pool, identity: int) -> None:
 def _try_in_jax(simulator: Simulator, use: Use, doubts: list[str]) -> list[trial.Trial]:
     """Follows the random keys, and plays two seeds unless the task has physics to compile."""
     spec = simulator.spec
-    if catalogue.SUITES[spec.suite].self_contained:
+    if (suite := catalogue.SUITES[spec.suite]).self_contained or suite.vetted:
         return []
     with _blaming_the_task():
         sources = keys.noise_sources(simulator) if use.searches or not spec.backend else []

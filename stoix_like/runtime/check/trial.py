@@ -79,7 +79,8 @@ def _stable(env: Any) -> tuple[Callable, Callable]:
 
     def step(before: Any, action: Any, key: Any) -> Any:
         state, outcome = env.step(jax.tree.map(lambda x: x, before), action, key)
-        return jax.tree.map(lambda x, old: jax.numpy.asarray(x, old.dtype), state, before), outcome
+        state = jax.tree.map(lambda x, old: jax.numpy.asarray(x, old.dtype), state, before)
+        return state, outcome._replace(metrics=None)  # An `info` may hold more than arrays.
 
     return reset, step
 

@@ -50,12 +50,13 @@ class Assignment(NamedTuple):
     history: np.ndarray  # [environments, steps] the actions that led there
 
 
-def dummy_step(obs: Observation, extras: Tree) -> Rollout:
+def dummy_step(spec: EnvSpec, obs: Observation, extras: Tree) -> Rollout:
     """One step [B] with the shapes and dtypes that an actor produces, to compile for."""
     count = len(obs.step_count)
     real, flag = np.zeros(count, np.float32), np.zeros(count, bool)
     flags = (flag, np.zeros(count, np.int8), flag)
-    info = EpisodeMetrics._make((real, np.zeros(count, np.int32), *flags))
+    own = np.zeros((count, len(spec.metrics)), np.float32) if spec.metrics else None
+    info = EpisodeMetrics._make((real, np.zeros(count, np.int32), *flags, own))
     return Rollout._make((obs, extras, real, flag, flag, obs, info))
 
 
@@ -148,7 +149,9 @@ class Actor:
         after = episodes.step(self._all, action, memory)
         ended: Any = after.terminated | after.truncated
         flags = (ended, after.success, after.unstable)
-        info = EpisodeMetrics._make((episodes.score, after.obs.step_count, *flags))
+        info = EpisodeMetrics._make(
+            (episodes.score, after.obs.step_count, *flags, episodes.metrics)
+        )
         if ended.any():
             self._episode = self._episode + ended
             self._begin(np.flatnonzero(ended))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from stoix_like.core import spaces
+from stoix_like.core import spaces, task_metrics
 from stoix_like.core.actions import decode_action
 from stoix_like.core.encoding import encode_observation, stabilised
 from stoix_like.core.environment import EnvSpec
@@ -50,10 +50,17 @@ class HostEpisodes:
         self._call, self._spec, self._blank_memory = call, spec, blank.memory
         self._paths = [path for path, _ in spaces.parts(spec.observations)]
         self.obs, self.score = blank, np.zeros(len(blank.step_count), np.float32)
+        self._tallies = task_metrics.blank(spec.metrics, len(self.score))
+
+    @property
+    def metrics(self) -> np.ndarray | None:
+        """The task's own metrics [B, M] over each episode so far, or None if it has none."""
+        return task_metrics.totals(self._tallies) if self._spec.metrics else None
 
     def begin(self, numbers: np.ndarray, seeds: Sequence[int]) -> None:
         """Resets the environments with these numbers [N], each with its own seed."""
         _, mask, *parts = self._call("reset", numbers, seeds)
+        self._tallies[numbers] = 0
         first = self._encoded(parts, mask, np.zeros(len(numbers), np.int32))
         first = first._replace(memory=_take(self._blank_memory, numbers))
         self._update(numbers, first, np.zeros(len(numbers), np.float32))
@@ -68,7 +75,10 @@ class HostEpisodes:
         if not isinstance(played, np.ndarray):
             each = np.fromiter((_take(played, x) for x in range(len(numbers))), object)
         scalars, mask, *parts = self._call("step", numbers, each)
-        reward, terminated, truncated, success = scalars.T
+        reward, terminated, truncated, success = scalars[:, :4].T
+        if metrics := self._spec.metrics:
+            tallies = self._tallies[numbers]
+            self._tallies[numbers] = task_metrics.added(metrics, tallies, scalars[:, 4:])
         obs = self._encoded(parts, mask, np.asarray(self.obs.step_count)[numbers] + 1)
         obs, reward, unstable = stabilised(obs, reward, terminated + truncated > 0, np)
         obs = obs._replace(memory=_take(memory, numbers))

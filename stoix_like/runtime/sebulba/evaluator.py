@@ -92,13 +92,16 @@ class SebulbaEvaluator(Evaluator):
         episodes = HostEpisodes(self._pool.call, self.task.spec, self._blank)
         dtypes = (np.float32, np.int32, bool, np.int8)
         scores = EpisodeScores(*(np.zeros(self.episodes, dtype) for dtype in dtypes))
+        own = np.zeros((self.episodes, len(names := self.task.spec.metrics)), np.float32)
         for slots, numbers, step in self._steps(program, params, seed, episodes, self.episodes):
             if step:
                 scores.returns[numbers] = episodes.score[slots]
                 scores.lengths[numbers] = step.obs.step_count
                 scores.unfinished[numbers] = ~(step.terminated | step.truncated)
                 scores.successes[numbers] = step.success
-        return scores
+                if (latest := episodes.metrics) is not None:
+                    own[numbers] = latest[slots]
+        return scores._replace(metrics=dict(zip(names, own.T, strict=True)))
 
     def _steps(
         self, program: Compiled, params: Tree, seed: int, episodes: HostEpisodes, count: int

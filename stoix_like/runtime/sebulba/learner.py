@@ -251,7 +251,8 @@ class Sebulba(Runtime):
         count, key = self.system.num_envs, np.zeros(2, np.uint32)
         inputs = (self._learner.params, key, np.zeros(count, np.uint32), np.uint32(0), self._blank)
         _, extras, _ = jax.eval_shape(self._choose_actions, self.hyperparams.floats, *inputs)
-        step, length = dummy_step(self._blank, extras), self.system.config.rollout_length
+        step = dummy_step(self.task.spec, self._blank, extras)
+        length = self.system.config.rollout_length
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((length, *x.shape), x.dtype), step)
         return placement.placed(shapes, jax.tree.map(lambda _: _BY_ENVIRONMENT, shapes), self.mesh)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoix_like.core import masks, spaces
+from stoix_like.core import masks, spaces, task_metrics
 from stoix_like.core.errors import UsageError
 
 PULSE_SECONDS = 0.05  # The least time between a worker's signs of life.
@@ -32,6 +32,7 @@ class EnvRecipe(NamedTuple):
     actions: spaces.Actions
     mask_width: int  # 0 if no mask is applied.
     other_masks: bool  # Whether to look for a mask that the outcome lacks.
+    metrics: dict[str, str]  # As in `EnvSpec`.
 
 
 class Failure(NamedTuple):
@@ -52,16 +53,18 @@ class EnvGroup:
         """Calls `reset` or `step` on N environments, each with its own seed or action.
 
         Returns:
-            An array [N, 4] of reward, terminated, truncated and success (-1 if not reported), then
-                the action masks [N, A], then an array [N, ...] for each part of the observation.
+            An array [N, 4 + M] of reward, terminated, truncated, success (-1 if not reported) and
+                the task's own metrics, then the action masks [N, A], then an array [N, ...] for
+                each part of the observation.
         """
         recipe, count = self._recipe, len(numbers)
-        scalars, legal = np.empty((count, 4), np.float32), np.ones((count, recipe.mask_width), bool)
+        scalars = np.empty((count, 4 + len(recipe.metrics)), np.float32)
+        legal = np.ones((count, recipe.mask_width), bool)
         parts = [np.empty((count, *shape), dtype) for _, shape, dtype in recipe.parts]
         for row, (number, argument) in enumerate(zip(numbers, arguments, strict=True)):
             outcome = self._outcome(method, number, argument)
-            observation, reward, terminated, truncated, mask, success = outcome
-            scalars[row] = reward, terminated, truncated, -1 if success is None else success
+            observation, reward, terminated, truncated, mask, success, own = outcome
+            scalars[row] = reward, terminated, truncated, -1 if success is None else success, *own
             if mask is not None:
                 legal[row] = masks.as_row(recipe.actions, mask)
             for part, (path, shape, _) in zip(parts, recipe.parts, strict=True):
@@ -90,11 +93,12 @@ class EnvGroup:
 
     def _outcome(self, method: str, number: int, argument: Any) -> tuple:
         env, recipe = self._env(number), self._recipe
-        *outcome, mask, success = getattr(env, method)(argument)
+        *outcome, mask, success, report = (*getattr(env, method)(argument), None)[:7]
+        own = task_metrics.read(recipe.metrics, report) if recipe.metrics else ()
         if mask is None and recipe.other_masks and hasattr(env, "other_mask"):
             mask = env.other_mask()
         self._pulse()
-        return *outcome, mask if recipe.mask_width else None, success
+        return *outcome, mask if recipe.mask_width else None, success, own
 
 
 def described(error: BaseException) -> Failure:
