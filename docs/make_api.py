@@ -98,6 +98,8 @@ def _blocks(module: Any, promised: list[str]) -> Iterator[str]:
         if name not in promised:
             yield from _entry(name, thing, level=4)
         for member, found in vars(thing).items():
+            if inspect.isfunction(found) and found.__module__ != module.__name__:
+                continue  # A library's decorator has added it.
             skipped = member.startswith("_") or member in _OLD_NAMES
             if _is_method(found) and not (skipped or f"{name}.{member}" in promised):
                 # `System` copies its renamed methods into every subclass.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import gymnasium as gym
+import numpy as np
 
 from stoix_like.core.errors import UsageError
 
@@ -53,12 +54,14 @@ def make_game(rom: str, protocol: Protocol) -> gym.Env:
         rom,
         protocol.mode,
         protocol.difficulty,
-        obs_type="grayscale" if protocol.grayscale else "rgb",
+        obs_type="ram",  # The cheapest. The preprocessing reads the two screens that it needs itself.
         frameskip=1,
         repeat_action_probability=float(protocol.sticky_actions),
         full_action_space=protocol.full_action_space,
         render_mode="rgb_array",
     )
+    screen = gym.spaces.Box(0, 255, (*vars(game)["ale"].getScreenDims(), 3), np.uint8)
+    game.observation_space = screen  # The preprocessing takes the screen's size from it.
     sizes = (protocol.noop_max, protocol.frame_skip, protocol.screen_size)
     game = gym.wrappers.AtariPreprocessing(game, *sizes, grayscale_obs=protocol.grayscale)
     game = gym.wrappers.TimeLimit(game, math.ceil(protocol.max_frames / protocol.frame_skip))

@@ -29,6 +29,7 @@ class CraftaxEnvironment:
     """A Craftax game as a `stoix_like.Environment`. Its metrics are its achievements, 0 or 1."""
 
     costly_reset = True  # It generates a world.
+    has_physics = False
 
     def __init__(self, name: str, env: Any, params: Any) -> None:
         self._name, self._env = name, env

@@ -37,6 +37,8 @@ class JumanjiEnvironment:
     has its own mask. The step count is not observed, as the time limit is a truncation.
     """
 
+    has_physics = False
+
     def __init__(self, name: str, env: Any, notices: tuple[str, ...] = ()) -> None:
         self._env, self._kind, self.notices = copy.copy(env), type(env).__name__, notices
         if self._kind in _SEVERAL_AGENTS or env.reward_spec.shape:

@@ -24,14 +24,14 @@ class EnvSpec:
     time_limit: int | None = None  # Episodes are truncated after this many steps.
     backend: str | None = None  # The physics engine, where a suite has several.
     _: KW_ONLY
-    # By name, how an entry of `Outcome.metrics` is reduced over an episode, as in `env.metrics`.
-    metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The product fills these in, and a saved policy keeps them.
     critic_only: tuple[str, ...] = ()  # Keys of the observation that the policy does not see.
     # Whether the task was seen to give an action mask. With None, as in release 0.1.0, only the
     # mask that a reset or a step returns is applied, and only to `Discrete` actions.
     masked: bool | None = None
     sticky_actions: float | None = None  # The chance that the task repeats the previous action.
+    # By name, how an entry of `Outcome.metrics` is reduced over an episode, as in `env.metrics`.
+    metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -85,7 +85,8 @@ class Environment(Protocol):
     """A task written in JAX: a `spec`, and pure `reset` and `step` functions for one instance.
 
     It neither resets by itself nor keeps a random key in its state. The runtime adds the batch, the
-    resets and the time limit. It may also have a method `camera() -> Camera | None`, for videos.
+    resets and the time limit. It may also have a method `camera() -> Camera | None`, for videos,
+    and the attributes `costly_reset = True` or `has_physics = False`, which make it quicker to run.
     """
 
     spec: EnvSpec

@@ -61,7 +61,9 @@ class Simulator:
             last |= count >= self.spec.time_limit
         obs = encode_observation(self.spec, outcome.observation, outcome.action_mask, count)
         reward = jnp.asarray(outcome.reward, jnp.float32).reshape(())
-        obs, reward, unstable = stabilised(obs, reward, last)
+        unstable = jnp.bool(False)
+        if getattr(self.env, "has_physics", True):  # In a quick game the search for NaN is a tenth.
+            obs, reward, unstable = stabilised(obs, reward, last)
         timestep = TimeStep(
             step_type=jnp.where(unstable, UNSTABLE, jnp.where(last, LAST, MID)).astype(jnp.int8),
             reward=reward,

@@ -51,6 +51,9 @@ class SystemConfig:
     anneal_to: float = setting(
         0.0, "The share of the learning rate that annealing ends at.", least=0, most=1
     )
+    anneal_gamma: bool = setting(
+        False, "Raise `gamma` over `anneal_steps` to 1 - 5 / the time limit, but not past 0.995."
+    )
     preconditioner: Literal["soap"] | None = setting(
         None, "Run Adam in the eigenbasis of each kernel's gradients, which learns in fewer steps."
     )

@@ -27,6 +27,7 @@ from stoix_like.runtime.prefetcher import Prefetcher
 
 MAX_ITERATIONS = 256  # Per call to `advance`, so that its array of metrics has a fixed size.
 ERA = 2**30  # A program counts iterations in int32, from the start of the era that they are in.
+HORIZONS_IN_EPISODE, MAX_HORIZON = 5, 200  # For `system.anneal_gamma`, as in TD-MPC2.
 
 MetricHistory = dict[str, np.ndarray]  # By name, [*members, iterations].
 Check = Callable[[], None]  # Raises if the run has been told to stop.
@@ -161,6 +162,15 @@ class Runtime(ABC):
         act_key, learn_key = keys[1:].reshape(-1, 2, *key.shape)[jax.lax.axis_index(AXIS)]
         return keys[0], act_key, learn_key
 
+    def _floats_at(self, hyperparams: Hyperparams, iteration: Array) -> Floats:
+        """The float settings to learn with. An annealed horizon 1 / (1 - gamma) grows linearly."""
+        floats, limit = hyperparams.floats, self.system.spec.time_limit
+        if not self.system.config.anneal_gamma or limit is None:
+            return floats
+        first, last = 1 / (1 - floats["gamma"]), min(limit / HORIZONS_IN_EPISODE, MAX_HORIZON)
+        gamma = 1 - 1 / (first + hyperparams.progress(iteration) * (last - first))
+        return {**floats, "gamma": jnp.where(last > first + 0.5, gamma, floats["gamma"])}
+
     def _clipped(self, steps: Tree) -> Tree:
         """A rollout or recorded sequences, with the rewards that are learnt from."""
         if (most := self.reward_clip) is None:
@@ -177,7 +187,7 @@ class Runtime(ABC):
         iteration: Array,
     ) -> tuple[Agent, IterationMetrics]:
         """Stores a rollout, and learns unless the run is still warming up."""
-        system = self.system.with_traced_settings(hyperparams.floats)
+        system = self.system.with_traced_settings(self._floats_at(hyperparams, iteration))
         of_rollout = rollout_metrics(rollout, system.spec.metrics)
         rollout = rollout._replace(info=rollout.info._replace(unstable=None, metrics=None))
         rollout, recorded = self._clipped(rollout), recorded and self._clipped(recorded)
