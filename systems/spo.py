@@ -9,7 +9,7 @@ action that is played. Each gradient step on sequences from the last few rollout
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import WorldModel
+from stoix_like.core.spaces import Discrete, in_words
 from stoix_like.core.system import Mode, NetworkConfig
 from stoix_like.core.types import Agent, EpisodeMetrics, Key, Metrics, Observation, Rollout, Tree
 from stoix_like.networks.distributions import Distribution
@@ -33,8 +34,10 @@ from stoix_like.rl.off_policy import OffPolicy, Sample
 from stoix_like.rl.params import Params
 from stoix_like.rl.replay import ReplayConfig
 from stoix_like.rl.returns import lambda_returns
-from stoix_like.search.base import Root, simulator_recurrent_fn
-from stoix_like.search.smc import SearchConfig, effective_sample_size, smc_policy
+from stoix_like.search.base import MAX_WEIGHTED, Root, SearchConfig, simulator_recurrent_fn
+from stoix_like.search.gumbel import gumbel_policy
+from stoix_like.search.halving import candidate_count, halving_policy
+from stoix_like.search.smc import effective_sample_size, smc_policy
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,17 @@ class SPOConfig(SearchConfig, ReplayConfig, DualConfig):
         above=0,
         defines_critic=True,
     )
+    _: KW_ONLY
+    search_value_share: float = setting(
+        0.0, "Share of the search's own value in the critic's target.", least=0, most=1
+    )
 
     def __post_init__(self) -> None:
+        if self.search == "halving" and self.num_particles % (2 * self.scenarios):
+            raise UsageError(
+                f"system.num_particles={self.num_particles} must be an even multiple of"
+                f" system.scenarios={self.scenarios}."
+            )
         if not self.store_next_obs and self.sequence_length < 2:
             raise UsageError(
                 "system.store_next_obs=false needs a system.sequence_length of at least 2:"
@@ -76,10 +88,10 @@ class Step(NamedTuple):
 
     obs: Observation
     action: Array  # [] index, or [D] before squashing
-    sampled_actions: Array  # [N] or [N, D]: the first action of each particle
-    search_policy: Array  # [N] weights of the particles
+    sampled_actions: Array  # [K] or [K, D]: the first actions that the search weighted
+    search_policy: Array  # [K] their weights
     advantages: Array  # [N] in returns; for the temperature only
-    search_value: Array  # [] the critic's value at the root, as a return
+    search_value: Array  # [] of the root as a return: the search's, or with `smc` the critic's
     reward: Array  # []
     done: Array  # [] terminated
     truncated: Array  # []
@@ -112,13 +124,22 @@ class SPO(OffPolicy[SPOConfig]):
                 f"spo has no memory (network={network.memory}): its search sees the simulator's"
                 " hidden state anyway. Use mpo, vmpo or ppo."
             )
+        if config.search == "gumbel" and not isinstance(spec.actions, Discrete):
+            raise UsageError(
+                f"system.search=gumbel needs one discrete choice, not {in_words(spec.actions)}"
+                " actions. Use system.search=halving."
+            )
 
     def dummy_step(self) -> Step:
         """One step with the shapes and dtypes that replay stores."""
         config, spec = self.config, self.spec
         obs, action = dummy_observation(spec), dummy_action(spec.actions)
         number, flag, each = jnp.float32(0), jnp.bool(False), jnp.zeros(config.num_particles)
-        searched = (action, action[None].repeat(len(each), 0), each, each, number)
+        size = config.num_particles
+        if config.search != "smc":
+            listed = isinstance(spec.actions, Discrete) and spec.actions.size
+            size = min(listed or candidate_count(config, None), MAX_WEIGHTED)
+        searched = (action, action[None].repeat(size, 0), jnp.zeros(size), each, number)
         info = EpisodeMetrics(number, jnp.int32(0), flag)
         successor = obs if config.store_next_obs else None
         return Step(obs, *searched, number, flag, flag, info, successor)
@@ -137,14 +158,26 @@ class SPO(OffPolicy[SPOConfig]):
         if mode.training:
             policy = policy.with_noise(noise_key, config.root_noise, config.noise_concentration)
         temperature = params.dual_params.temperature * self._units(params).scale
-        root = Root(policy, value, world.state)
+        search = {
+            "smc": functools.partial(smc_policy, temperature=temperature),
+            "halving": functools.partial(
+                halving_policy, temperature=temperature, greedy=mode.greedy
+            ),
+            "gumbel": functools.partial(gumbel_policy, greedy=mode.greedy),
+        }[config.search]
         recurrent_fn = simulator_recurrent_fn(world.simulator, prediction_fn)
-        found = smc_policy(root, recurrent_fn, search_key, config=config, temperature=temperature)
-        if mode.greedy:
+        found = search(Root(policy, value, world.state), recurrent_fn, search_key, config=config)
+        if found.choice is not None:
+            action = found.choice
+        elif mode.greedy:
             action = policy.weighted_mode(found.actions, found.weights)
         else:
             action = found.actions[jax.random.categorical(choice_key, jnp.log(found.weights))]
-        return policy.squash(action), (action, *found, value)
+        return policy.squash(action), (
+            action,
+            *found[:3],
+            value if found.value is None else found.value,
+        )
 
     def replay_steps(self, rollout: Rollout) -> Step:
         """The rollout with its searches, as replay stores it."""
@@ -208,6 +241,8 @@ class SPO(OffPolicy[SPOConfig]):
         target = lambda_returns(
             steps.reward, steps.done, cut, config.gamma, next_value, config.gae_lambda
         )
+        if config.search != "smc":
+            target += config.search_value_share * (steps.search_value - target)
         return jnp.where(known, target, old_value), known
 
     def forward(

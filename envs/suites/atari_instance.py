@@ -54,7 +54,7 @@ def make_game(rom: str, protocol: Protocol) -> gym.Env:
         rom,
         protocol.mode,
         protocol.difficulty,
-        obs_type="ram",  # The cheapest. The preprocessing reads the two screens that it needs itself.
+        obs_type="ram",  # The cheapest. The preprocessing itself reads the screens that it needs.
         frameskip=1,
         repeat_action_probability=float(protocol.sticky_actions),
         full_action_space=protocol.full_action_space,

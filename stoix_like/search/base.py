@@ -6,14 +6,44 @@ search expands at once, such as its particles.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
 
 import jax
 from jax import Array
 
+from stoix_like.core.settings import setting
 from stoix_like.core.simulator import Simulator
+from stoix_like.core.system import SystemConfig
 from stoix_like.core.types import Key, Observation, Tree
 from stoix_like.networks.distributions import Distribution
+
+MAX_WEIGHTED = 64  # Of the actions that a search can list, only so many keep a weight.
+
+
+@dataclass(frozen=True)
+class SearchConfig(SystemConfig):
+    """The settings of the searches."""
+
+    num_particles: int = setting(
+        16, "Particles, or simulated futures, in each search.", least=2, most=65_536, acting=True
+    )
+    search_depth: int = setting(4, "Steps that a particle takes.", least=1, most=1000, acting=True)
+    search_gamma: float = setting(1.0, "Discount within a search.", least=0, most=1, acting=True)
+    resampling: Literal["periodic", "ess"] = setting(
+        "periodic", "`smc` resamples on a schedule, or when few particles have weight.", acting=True
+    )
+    resample_period: int = setting(4, "Steps between `periodic` resamplings.", least=1, acting=True)
+    ess_threshold: float = setting(
+        0.5, "`ess` resamples below this effective share.", least=0, most=1, acting=True
+    )
+    _: KW_ONLY
+    search: Literal["smc", "halving", "gumbel"] = setting(
+        "smc", "The paper's particle search, one that estimates values, or mctx's.", acting=True
+    )
+    scenarios: int = setting(
+        1, "Draws of the task's luck that `halving` averages over.", least=1, acting=True
+    )
 
 
 class Root(NamedTuple):
@@ -36,17 +66,27 @@ class RecurrentFnOutput(NamedTuple):
 class SearchOutput(NamedTuple):
     """The improved policy at the root, as weighted samples of its actions."""
 
-    actions: Array  # [N] or [N, D], before squashing
-    weights: Array  # [N] summing to 1
+    actions: Array  # [K] or [K, D], before squashing
+    weights: Array  # [K] summing to 1
     # [N] estimated advantages of samples from the prior, in returns, to tune the temperature by.
     # They are not in the order of `actions`.
     advantages: Array
+    value: Array | None = None  # [] of the root under the improved policy, if it was estimated
+    choice: Array | None = None  # The action to play, if it is not to be taken by the weights.
 
 
 # (keys [N], actions [N] or [N, D] as they are played, embeddings [N]) -> (output, next embeddings)
 RecurrentFn = Callable[[Key, Array, Tree], tuple[RecurrentFnOutput, Tree]]
 PredictionFn = Callable[[Observation], tuple[Distribution, Array]]  # The policy and the value.
 SearchFn = Callable[[Root, RecurrentFn, Key], SearchOutput]
+
+
+def heaviest(actions: Array, weights: Array) -> tuple[Array, Array]:
+    """At most `MAX_WEIGHTED` of these actions [K, ...], with weights that sum to 1 again."""
+    if len(weights) <= MAX_WEIGHTED:
+        return actions, weights
+    weights, kept = jax.lax.top_k(weights, MAX_WEIGHTED)
+    return actions[kept], weights / weights.sum()
 
 
 def simulator_recurrent_fn(simulator: Simulator, prediction_fn: PredictionFn) -> RecurrentFn:

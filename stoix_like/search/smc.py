@@ -3,36 +3,15 @@
 Macfarlane et al. 2024, "SPO: Sequential Monte Carlo Policy Optimisation".
 """
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stoix_like.core.settings import setting
-from stoix_like.core.system import SystemConfig
 from stoix_like.core.types import Key, Tree
 from stoix_like.networks.distributions import systematic_resample
-from stoix_like.search.base import RecurrentFn, Root, SearchOutput
-
-
-@dataclass(frozen=True)
-class SearchConfig(SystemConfig):
-    """The settings of `smc_policy`."""
-
-    num_particles: int = setting(
-        16, "Particles, or simulated futures, in each search.", least=2, most=65_536, acting=True
-    )
-    search_depth: int = setting(4, "Steps that a particle takes.", least=1, most=1000, acting=True)
-    search_gamma: float = setting(1.0, "Discount within a search.", least=0, most=1, acting=True)
-    resampling: Literal["periodic", "ess"] = setting(
-        "periodic", "Resample on a schedule, or when few particles hold the weight.", acting=True
-    )
-    resample_period: int = setting(4, "Steps between `periodic` resamplings.", least=1, acting=True)
-    ess_threshold: float = setting(
-        0.5, "`ess` resamples below this effective share.", least=0, most=1, acting=True
-    )
+from stoix_like.search.base import RecurrentFn, Root, SearchConfig, SearchOutput
 
 
 class _Particles(NamedTuple):
