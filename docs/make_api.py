@@ -26,7 +26,8 @@ names in use. Shapes are in brackets: `[T, B]` is time by batch, `[]` is a scala
 stands for any batch axes.
 """
 _SECTIONS = {
-    "Training and policies": "train load_policy main Run Policy UsageError RunError __version__",
+    "Training and policies": "train load_policy load_state main Run Policy Callback UsageError"
+    " RunError __version__",
     "Tasks": "Environment EnvSpec Outcome Discrete MultiDiscrete Box Numbers Image",
     "Algorithms": "System ActorCritic SystemConfig NetworkConfig setting Agent Observation Rollout"
     " Mode Params Optimiser lambda_returns",

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from stoix_like.api import Run, load_policy, train
+    from stoix_like.api import Run, load_policy, load_state, train
     from stoix_like.core.environment import Environment, EnvSpec, Outcome
     from stoix_like.core.errors import RunError, UsageError
     from stoix_like.core.settings import setting
     from stoix_like.core.spaces import Box, Discrete, Image, MultiDiscrete, Numbers
     from stoix_like.core.system import Mode, NetworkConfig, System, SystemConfig
     from stoix_like.core.types import Agent, Observation, Rollout
+    from stoix_like.experiment.callbacks.user import Callback
     from stoix_like.policies.policy import Policy
     from stoix_like.rl.actor_critic import ActorCritic
     from stoix_like.rl.optimiser import Optimiser
@@ -30,6 +31,7 @@ __all__ = [
     "ActorCritic",
     "Agent",
     "Box",
+    "Callback",
     "Discrete",
     "EnvSpec",
     "Environment",
@@ -52,6 +54,7 @@ __all__ = [
     "__version__",
     "lambda_returns",
     "load_policy",
+    "load_state",
     "main",
     "setting",
     "train",
@@ -65,7 +68,8 @@ if not (_here / "envs").is_dir():
     __path__.append(str(_here.parent))
 
 _HOMES = {
-    "api": "Run load_policy train",
+    "api": "Run load_policy load_state train",
+    "experiment.callbacks.user": "Callback",
     "core.environment": "Environment EnvSpec Outcome",
     "core.errors": "RunError UsageError",
     "core.types": "Agent Observation Rollout",

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
+import jax
 
 from stoix_like.config import catalogue, layers
 from stoix_like.config.schema import RunConfig
@@ -18,14 +19,17 @@ from stoix_like.core import user_code
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import NAMED_GROUPS, flatten_keys, nest_keys, parse
 from stoix_like.core.system import NetworkConfig, System, SystemConfig
-from stoix_like.platform import patches
+from stoix_like.platform import hosts, patches
 from stoix_like.platform.signals import Interrupted
 from stoix_like.policies.policy import Policy
-from stoix_like.policies.readers import opening
+from stoix_like.policies.readers import opening, states
 from stoix_like.policies.readers.settings import saved_settings
 from stoix_like.policies.request import Request
 from stoix_like.storage import files, metrics
 from stoix_like.storage.run_directory import RunDirectory
+
+if TYPE_CHECKING:
+    from stoix_like.experiment.callbacks.user import Callback
 
 MAX_EAGER_BYTES = 2**23  # Of metrics.jsonl.
 
@@ -54,6 +58,7 @@ def train(
     /,
     *,
     torso: nn.Module | None = None,
+    callbacks: "Sequence[Callback]" = (),
     **settings: Any,
 ) -> Run:
     """Starts or resumes a run, as `python -m systems.NAME` does, and returns it when it is done.
@@ -63,6 +68,7 @@ def train(
     Args:
         algorithm: "mpo", "vmpo", "spo", "ppo", or a `System` class of your own.
         torso: A Flax module to use in the place of the MLP. It takes a batch of observations.
+        callbacks: Objects with any of the methods of `Callback`.
         settings: The keys of the command line. A group is a dictionary, `system={"gamma": 0.9}`,
             or its keys are dotted, `**{"system.gamma": 0.9}`. `env` is "SUITE/NAME", a gymnax or
             Brax environment, or a function that makes a Gymnasium one.
@@ -73,7 +79,9 @@ def train(
         KeyboardInterrupt: After Ctrl-C, once the run has been saved.
     """
     from stoix_like.experiment import run
+    from stoix_like.experiment.callbacks import user
 
+    callbacks = user.checked(callbacks or ())
     if algorithm is None and isinstance(settings.get("system"), str | type):
         algorithm = settings.pop("system")
     system = catalogue.find_system(algorithm) if isinstance(algorithm, str) else algorithm
@@ -87,7 +95,7 @@ def train(
         system, settings | ({} if torso is None else {"network.torso": torso})
     )
     try:
-        directory = run.train(system, overrides)
+        directory = run.train(system, overrides, callbacks=callbacks)
     except Interrupted as stop:
         kind = KeyboardInterrupt if stop.number == signal.SIGINT else SystemExit
         raise kind(128 + stop.number) from None
@@ -102,6 +110,8 @@ def train(
         del vars(result)["metrics"]
     else:
         result.metrics.extend(metrics.iter_lines(directory.metrics))
+    for on_end in user.listeners(callbacks, "on_end") if hosts.is_leader() else ():
+        on_end(result)
     return result
 
 
@@ -142,6 +152,35 @@ def load_policy(
     return policy
 
 
+def load_state(
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "last",
+    member: int | None = None,
+    device: Any = None,
+) -> dict[str, Any]:
+    """Reads a checkpoint's whole learner state, whichever devices wrote it.
+
+    It imports none of the run's own code.
+
+    Args:
+        path: A run directory or one of its checkpoints.
+        checkpoint: Which of a run's checkpoints: "last", "best" or a step.
+        member: Which member of a population. Without it, each array starts with an axis of members.
+        device: A JAX device or sharding to put the arrays on. Without it they are NumPy's.
+
+    Returns:
+        Nested dictionaries and lists under `params`, `opt_states` with Adam's `mu` and `nu`,
+        `buffer_state`, `key`, `env_state` and `timestep`, as far as the run has them.
+    """
+    request = parse(Request, {"checkpoint": checkpoint, "member": member})
+    with patches.for_a_run():
+        state, notes = states.read(opening.existing_path(path), request)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return state if device is None else jax.device_put(state, device)
+
+
 def _as_overrides(system: type[System], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Nested plain values, as the command line gives them."""
     groups = SystemConfig | NetworkConfig
@@ -154,6 +193,8 @@ def _as_overrides(system: type[System], settings: Mapping[str, Any]) -> dict[str
             continue
         elif key in ("env", "env.name") and not isinstance(value, str):
             overrides["env.name"] = f"python/{_name_of_task(value)}"
+        elif key == "env.randomise" and callable(value):
+            overrides[key] = _name_of_task(value)
         else:
             layers.refuse_unknown_keys(nest_keys({key: None}), RunConfig(system=system.Config()))
             overrides[f"{key}.name" if key in NAMED_GROUPS else key] = _plain(key, value)
@@ -173,7 +214,7 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _name_of_task(task: Any) -> str:
-    """Registers a task under the name of its class or function, which a later process imports."""
+    """Registers a task or a randomiser under the name of its class or function."""
     maker = task[0] if isinstance(task, tuple) and task else getattr(task, "func", task)
     maker = maker if hasattr(maker, "__qualname__") else type(maker)
     return user_code.register(user_code.qualified(maker), task)

@@ -252,6 +252,10 @@ class SPO(OffPolicy[SPOConfig]):
         policy, value = super().forward(params, weights, obs)
         return policy, self._units(params).to_value(value)
 
+    def state_value(self, params: Params, obs: Observation) -> Array:
+        """V [...] at raw observations [...], which `forward` already gives as a return."""
+        return self.forward(params, self.acting_weights(params, Mode()), obs)[1]
+
     def _units(self, params: Params) -> Units:
         """PopArt's units, or else the fixed `value_scale`."""
         return params.units if self.config.normalise_values else Units(0, self.config.value_scale)

@@ -1,9 +1,10 @@
 """Brax: rigid-body control. None of its wrappers is used, as they replay one cached start."""
 
 import contextlib
+import copy
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -30,12 +31,12 @@ _TRAINING_WRAPPERS = (training.AutoResetWrapper, training.VmapWrapper, training.
 class BraxEnvironment:
     """A Brax task as a `stoix_like.Environment`."""
 
+    _MODEL = "sys"  # The attribute that holds the task's physical model.
+
     def __init__(self, name: str, env: Any, length: int = EPISODE_LENGTH, repeat: int = 1) -> None:
         """As in Brax, an action is played `repeat` times, and `length` counts each of those."""
         self._env, self._repeat, time_limit = env, repeat, math.ceil(length / repeat)
-        patched = patches.brax_fluid_clip()
-        self._reset = jax.jit(patched(env.reset))  # Traced once, though three programs call it.
-        self._step = jax.jit(patched(env.step if repeat == 1 else self._repeated))
+        self._prepare(lambda function: function)
         observations = traced_space(self._reset.eval_shape(np.zeros(2, np.uint32)).obs)
         high = np.ones(env.action_size, np.float32)
         backend = getattr(env, "backend", None)
@@ -53,6 +54,23 @@ class BraxEnvironment:
         state = self._step(state, action)
         success, report = reported_success(state.metrics, state.info), state.info | state.metrics
         return state, Outcome(state.obs, state.reward, state.done, success=success, metrics=report)
+
+    @property
+    def model(self) -> Any:
+        """The physical model, which `env.randomise` may change."""
+        return getattr(self._env.unwrapped, self._MODEL)
+
+    def with_model(self, model: Any) -> "BraxEnvironment":
+        """The task with another model. As in Brax, that is put in the task while it is traced."""
+        other = copy.copy(self)
+        other._prepare(patches.attribute_replaced(self._env.unwrapped, self._MODEL, model))  # noqa: SLF001
+        return other
+
+    def _prepare(self, decorate: Callable) -> None:
+        """Jits the task, so that it is traced once though three programs call it."""
+        functions = (self._env.reset, self._env.step if self._repeat == 1 else self._repeated)
+        patched = patches.brax_fluid_clip()
+        self._reset, self._step = (jax.jit(patched(decorate(x))) for x in functions)
 
     def _repeated(self, state: Tree, action: Array) -> Tree:
         def once(state: Tree, _: None) -> tuple[Tree, Array]:
@@ -81,6 +99,11 @@ def wrap(name: str, env: Any, params: None) -> BraxEnvironment:
         env = env.env
     inner = env
     while isinstance(inner, brax_envs.Wrapper):
+        if isinstance(inner, training.DomainRandomizationVmapWrapper):
+            raise UsageError(
+                f"{name} is batched by Brax's domain randomisation. Give the task without that, and"
+                " the function as env.randomise."
+            )
         if isinstance(inner := inner.env, _TRAINING_WRAPPERS):
             raise UsageError(
                 f"{type(env).__name__} has Brax's {type(inner).__name__} inside it, which would"

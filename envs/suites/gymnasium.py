@@ -78,7 +78,8 @@ def host_task(suite: str, name: str, factory: Callable, sample: gym.Env, isolate
         return instance, gymnasium_camera(instance.env)
 
     spec = EnvSpec(suite, name, observations, actions, limit or None)
-    return HostTask(spec, functools.partial(GymnasiumInstance, factory), make_with_camera, isolate)
+    make_instance = functools.partial(GymnasiumInstance, factory)
+    return HostTask(spec, make_instance, make_with_camera, isolate, takes_options=suite != "atari")
 
 
 def observation_space(space: gym.Space, path: tuple = ()) -> Tree:

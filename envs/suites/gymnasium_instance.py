@@ -27,10 +27,10 @@ class GymnasiumInstance:
         hush_mujoco()
         self.env, self._info = make(), dict[str, Any]()
 
-    def reset(self, seed: int) -> tuple:
+    def reset(self, seed: int, options: dict[str, float] | None = None) -> tuple:
         """Starts the episode of this seed, and returns the fields of an `Outcome`."""
         try:
-            result = self.env.reset(seed=int(seed))
+            result = self.env.reset(seed=int(seed), **({"options": options} if options else {}))
         except TypeError as error:
             if not any(f"keyword argument '{name}'" in str(error) for name in ("seed", "options")):
                 raise

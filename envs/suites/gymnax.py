@@ -1,15 +1,17 @@
 """gymnax: classic control, MinAtar, bsuite and a few others."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from stoix_like.core.environment import Camera, EnvSpec, Outcome
-from stoix_like.core.errors import UsageError
+from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.spaces import Actions, Box, Discrete, Numbers
 from stoix_like.core.suite import find_task
 from stoix_like.core.types import Key, Tree
@@ -55,6 +57,27 @@ class GymnaxEnvironment:
         return state, Outcome(
             obs, reward, terminated, truncated, None, reported_success(info), info
         )
+
+    @property
+    def model(self) -> Any:
+        """The `EnvParams`, which `env.randomise` may change."""
+        return self._params
+
+    def with_model(self, params: Any) -> "GymnaxEnvironment":
+        """The task with other `EnvParams`."""
+        other = copy.copy(self)
+        other._params = params  # noqa: SLF001
+        return other
+
+    def with_options(self, options: Mapping[str, Array]) -> "GymnaxEnvironment":
+        """The task with these values of its `EnvParams`. Those that are whole are rounded."""
+        declared = {field.name: field.type for field in dataclasses.fields(self._params)}
+        del declared["max_steps_in_episode"]  # The time limit is compiled in.
+        for name in sorted(options.keys() - declared):
+            raise unknown("key under env.schedule:", name, declared)
+        whole = {name: jnp.round(x).astype(int) for name, x in options.items()}
+        changes = {x: (whole if declared[x] in (int, "int") else options)[x] for x in options}
+        return self.with_model(self._params.replace(**changes))
 
     def camera(self) -> Camera | None:
         """A camera for the task, or None if it is best shown as it is observed."""

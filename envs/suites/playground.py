@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax import Array
@@ -20,12 +20,22 @@ from .brax import EPISODE_LENGTH, BraxEnvironment
 class PlaygroundEnvironment(BraxEnvironment):
     """A Playground task, with the time limit and the action repeat of its own configuration."""
 
+    _MODEL = "_mjx_model"
+
     def __init__(self, name: str, env: Any) -> None:
         config = env._config  # noqa: SLF001  Playground has no public way to it.
         length = int(config.get("episode_length", EPISODE_LENGTH))
         backend, repeat = env.mjx_model.impl.value, int(config.get("action_repeat", 1))
         super().__init__(name, _WarpTask(env) if backend == "warp" else env, length, repeat)
         self.spec = dataclasses.replace(self.spec, suite="playground", backend=backend)
+
+    @property
+    def randomiser(self) -> Callable | None:
+        """Playground's own for this task, if it has one."""
+        from mujoco_playground import registry
+
+        with contextlib.redirect_stdout(io.StringIO()):  # It would say that there is none.
+            return registry.get_domain_randomizer(self.spec.name)
 
     def camera(self) -> Camera:
         """A camera that draws the task's MuJoCo model as a `Sketch`."""

@@ -3,6 +3,7 @@
 NAME is an environment, or a class or function that makes one from `env.kwargs`.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -13,6 +14,7 @@ from stoix_like.core import spaces, user_code
 from stoix_like.core.environment import Environment, EnvSpec, HostTask, Outcome
 from stoix_like.core.errors import UsageError
 
+from ..adapting import parameter_names
 from ..registry import SUITES
 
 SUITE = "python"
@@ -45,11 +47,20 @@ class _OwnEnvironment:
 
     def __init__(self, name: str, env: Any) -> None:
         _require_interface(name, env)
-        self.spec, self._env = env.spec, env
+        self.spec, self._env, self._arguments = env.spec, env, dict[str, Any]()
         self.camera = getattr(env, "camera", lambda: None)
 
     def reset(self, key: Any) -> tuple[Any, Outcome]:
-        return self._checked("reset", self._env.reset(key))
+        return self._checked("reset", self._env.reset(key, **self._arguments))
+
+    def with_options(self, options: Mapping[str, Any]) -> "_OwnEnvironment":
+        if "options" not in parameter_names(self._env.reset):
+            raise UsageError(
+                f"env.schedule needs {self.spec.name} to have reset(self, key, options)."
+            )
+        other = copy.copy(self)
+        other._arguments = {"options": dict(options)}  # noqa: SLF001
+        return other
 
     def step(self, state: Any, action: Any, key: Any) -> tuple[Any, Outcome]:
         return self._checked("step", self._env.step(state, action, key))

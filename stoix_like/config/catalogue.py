@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from stoix_like.config.schema import EnvConfig
-from stoix_like.core import task_metrics, user_code
+from stoix_like.core import curriculum, task_metrics, user_code
 from stoix_like.core.actions import dummy_action
 from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import RunError, UsageError, first_line, require_extra, unknown
+from stoix_like.core.randomisation import Randomiser
 from stoix_like.core.settings import flatten_keys
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.suite import Suite
@@ -67,13 +68,15 @@ def make_task(config: EnvConfig) -> Task:
     try:
         made = suite.adapter.make(name, config.kwargs)
         metrics = task_metrics.checked({**made.spec.metrics, **dict(flatten_keys(config.metrics))})
-        spec = dataclasses.replace(made.spec, metrics=metrics)
+        success = config.success or made.spec.success
+        spec = dataclasses.replace(made.spec, metrics=metrics, success=success)
+        schedule, randomiser = _schedule(config, made), _randomiser(config, made)
         if isinstance(made, HostTask):
-            task: Task = dataclasses.replace(made, spec=spec)
+            task: Task = dataclasses.replace(made, spec=spec, schedule=schedule)
         else:
-            task = Simulator(made, config.precision, spec)
-        if isinstance(task, Simulator) and (config.kwargs or config.metrics or ":" in name):
-            _trace_a_step(task)  # Some mistakes show only there.
+            task = Simulator(made, config.precision, spec, schedule, randomiser)
+            if config.kwargs or config.metrics or schedule or randomiser or ":" in name:
+                _trace_a_step(task)  # Some mistakes show only there.
     except (UsageError, RunError):
         raise
     except Exception as error:  # The suites raise every kind for a bad argument.
@@ -86,6 +89,36 @@ def make_task(config: EnvConfig) -> Task:
     if config.max_instances:
         raise UsageError(f"env.max_instances cannot apply: {config.name} is written in JAX.")
     return task
+
+
+def _schedule(config: EnvConfig, made: Any) -> curriculum.Schedule:
+    schedule = curriculum.parsed(config.schedule)
+    takes = made.takes_options if isinstance(made, HostTask) else hasattr(made, "with_options")
+    if schedule and not takes:
+        raise UsageError(
+            f"env.schedule cannot apply to {config.name}. It is for Gymnasium, gymnax and your own"
+            " stoix_like.Environment."
+        )
+    return schedule
+
+
+def _randomiser(config: EnvConfig, made: Any) -> Randomiser | None:
+    if (name := config.randomiser) is None:
+        return None
+    if not hasattr(made, "with_model"):
+        raise UsageError(
+            f"env.randomise needs a task of Brax, Playground or gymnax, and {config.name} is not"
+            " one. Draw its physics in its own reset."
+        )
+    if ":" in name:
+        return user_code.find(name)
+    if name != "true":
+        raise UsageError(f"env.randomise must be true, false or MODULE:FUNCTION, not '{name}'.")
+    if (own := getattr(made, "randomiser", None)) is None:
+        raise UsageError(
+            f"{config.name} comes with no randomiser. Name yours: env.randomise=MODULE:FUNCTION."
+        )
+    return own
 
 
 def task_cache() -> Callable[[EnvConfig], Task]:

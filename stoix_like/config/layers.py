@@ -66,6 +66,7 @@ def parse_given(system: type[System], overrides: Layer, saved: Layer | None = No
     catalogue.suite_of(given.env.name)
     names = [
         "" if "name" in overrides.get("env", {}) else catalogue.code_of(given.env.name),
+        "" if "randomise" in overrides.get("env", {}) else given.env.randomiser,
         "" if "module" in overrides.get("network", {}) else given.network.module,
     ]
     user_code.require_allowed(names, given.allow, given.run_dir)

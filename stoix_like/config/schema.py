@@ -1,6 +1,7 @@
 """The settings of a run, apart from those of its system and its network."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -45,6 +46,34 @@ class EnvConfig:
     reward_clip: float | None = setting(
         None, "Learn from rewards clipped to this size. Returns are logged unclipped.", above=0
     )
+    success: Literal["last", "any"] | None = setting(
+        None, "Count a success reported on an episode's `last` step (the default), or on `any`."
+    )
+    schedule: dict[str, Any] = free_keys(
+        "A curriculum, read when an episode starts: `env.schedule.X=[[STEP,VALUE],...]`."
+    )
+    randomise: str | None = setting(
+        None, "Draw each episode's physics: `true` for Playground's way, or MODULE:FUNCTION."
+    )
+
+    @property
+    def randomiser(self) -> str | None:
+        """`randomise` in one spelling: "true", a function's name, or None."""
+        given = self.randomise or "false"
+        return {"true": "true", "false": None}.get(given.lower(), given)
+
+    @property
+    def code(self) -> list[str]:
+        """The names of the task and of its randomiser. One with a colon is the user's code."""
+        return [self.name.partition("/")[2], self.randomiser or ""]
+
+    def with_kwargs(self, kwargs: Mapping[str, Any]) -> "EnvConfig":
+        """With other arguments. One that has a schedule becomes that schedule's constant value."""
+        fixed = {name: x for name, x in kwargs.items() if self.schedule.get(name) is not None}
+        others = {name: x for name, x in kwargs.items() if name not in fixed}
+        return dataclasses.replace(
+            self, kwargs=self.kwargs | others, schedule=self.schedule | fixed
+        )
 
 
 @dataclass(frozen=True)
@@ -81,10 +110,14 @@ class EvalConfig:
         adjustable=False,
         defines_method=True,
     )
+    randomise: bool = setting(
+        True, "Apply `env.randomise` in evaluations too.", adjustable=False, defines_method=True
+    )
 
     def env_of(self, env: EnvConfig) -> EnvConfig:
         """The settings of the task that evaluations play, in a run that trains on `env`."""
-        return dataclasses.replace(env, kwargs=env.kwargs | self.env_kwargs)
+        env = env.with_kwargs(self.env_kwargs)
+        return env if self.randomise else dataclasses.replace(env, randomise=None)
 
 
 @dataclass(frozen=True)
@@ -118,6 +151,20 @@ class LogConfig:
     tensorboard: bool = setting(False, "Also write metrics to `tensorboard/` in the run directory.")
     wandb: bool = setting(False, "Also send metrics to Weights & Biases.")
     wandb_project: str = setting("stoix-like", "The Weights & Biases project.", text=True)
+    _: KW_ONLY
+    wandb_entity: str | None = setting(None, "Its team. Default: your own account.", text=True)
+    wandb_name: str | None = setting(
+        None, "The run's name there. Default: its folder's.", text=True
+    )
+    wandb_group: str | None = setting(None, "The run's group there.", text=True)
+    wandb_tags: tuple[str, ...] = setting((), "The run's tags there.")
+    profile: int = setting(
+        0,
+        "Write a profiler's trace of this many iterations to `profile/`, once learning has begun.",
+        least=0,
+        most=100,
+        saved=False,
+    )
 
 
 @dataclass(frozen=True)
@@ -227,12 +274,15 @@ class RunConfig(Generic[C]):
     stop_at_return: float | None = setting(
         None, "Stop at the first evaluation that reaches this return.", **_HOST_ONLY
     )
+    max_seconds: float | None = setting(
+        None, "Evaluate, save and finish after this long, over all launches.", above=0, **_HOST_ONLY
+    )
     anneal_steps: int | None = setting(
         None,
         "Steps over which the learning rate is annealed. Default: the first `total_steps`.",
         least=1,
         most=MAX_STEPS,
-        compiled=False,
+        **_HOST_ONLY,
     )
     deterministic: bool = setting(
         False,

@@ -10,14 +10,24 @@ T = TypeVar("T")
 AXIS = "data"
 
 
+def is_eager() -> bool:
+    """Whether `JAX_DISABLE_JIT` is on. A run then has one device, and its values are not traced."""
+    return bool(jax.config.values["jax_disable_jit"])
+
+
+def device_index() -> Array | int:
+    """This device's number [], from 0."""
+    return 0 if is_eager() else jax.lax.axis_index(AXIS)
+
+
 def device_mean(tree: T) -> T:
     """Averages every leaf over the devices, and gives the result to each of them."""
-    return jax.lax.pmean(tree, AXIS)
+    return tree if is_eager() else jax.lax.pmean(tree, AXIS)
 
 
 def device_max(tree: T) -> T:
     """The largest of every leaf over the devices, entry by entry, for each of them."""
-    return jax.lax.pmax(tree, AXIS)
+    return tree if is_eager() else jax.lax.pmax(tree, AXIS)
 
 
 def per_device_size(size: int) -> int:
@@ -27,9 +37,9 @@ def per_device_size(size: int) -> int:
 
 def all_gather(part: Array) -> Array:
     """Stacks every device's `part` [...] into [devices, ...]."""
-    return jax.lax.all_gather(part, AXIS)
+    return part[None] if is_eager() else jax.lax.all_gather(part, AXIS)
 
 
 def local_shard(parts: Array) -> Array:
     """Picks this device's row [...] out of `parts` [devices, ...]."""
-    return parts[jax.lax.axis_index(AXIS)]
+    return parts[device_index()]

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from stoix_like.core import spaces
+from stoix_like.core.curriculum import Schedule
 from stoix_like.core.types import Key, Tree
 
 
@@ -32,6 +33,7 @@ class EnvSpec:
     sticky_actions: float | None = None  # The chance that the task repeats the previous action.
     # By name, how an entry of `Outcome.metrics` is reduced over an episode, as in `env.metrics`.
     metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    success: str = "last"  # Or "any", if a success on any step of an episode counts.
 
     @property
     def id(self) -> str:
@@ -87,6 +89,7 @@ class Environment(Protocol):
     It neither resets by itself nor keeps a random key in its state. The runtime adds the batch, the
     resets and the time limit. It may also have a method `camera() -> Camera | None`, for videos,
     and the attributes `costly_reset = True` or `has_physics = False`, which make it quicker to run.
+    With `env.schedule`, `reset` is also given `options`, a dictionary of the present values.
     """
 
     spec: EnvSpec
@@ -130,6 +133,8 @@ class HostTask:
     make_with_camera: Callable[[], tuple[HostEnvironment, "Camera | None"]]
     isolate: bool = False  # Whether it runs in worker processes unless the user says otherwise.
     max_instances: int | None = None  # The most that each process of a run may have open at once.
+    takes_options: bool = False  # Whether an instance has `reset(seed, options)`.
+    schedule: Schedule = dataclasses.field(default_factory=dict)  # What gives those options.
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,8 @@ def _convert_field(cls: type, name: str, key: str, value: Any) -> Any:
 def _convert(key: str, value: Any, hint: Any, bounds: Mapping[str, float | None]) -> Any:
     origin, options = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _convert(key, value, options[0], bounds)
+        words = [x for x in options if str(value).lower() in typing.get_args(x)]  # Of a `Literal`.
+        return None if value is None else _convert(key, value, (words or options)[0], bounds)
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(key, item, options[0], bounds) for item in items)

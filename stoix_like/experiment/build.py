@@ -134,7 +134,7 @@ class Experiment:
     def user_modules(self) -> list[str]:
         """The user's modules that must be allowed when this run is opened."""
         system, config = catalogue.system_name(type(self.runtime.system)), self.config
-        names = (system, catalogue.code_of(config.env.name), config.network.module or "")
+        names = (system, *config.env.code, config.network.module or "")
         return sorted({name.partition(":")[0] for name in names if ":" in name})
 
 
@@ -150,8 +150,8 @@ def build(resolved: ResolvedRun) -> Experiment:
     if config.env.reward_clip and resolved.system.searches:
         raise UsageError("env.reward_clip cannot apply to a search, which sees the true rewards.")
     scored = task
-    if config.eval.env_kwargs:
-        scored = resolved.make_task(config.eval.env_of(config.env))
+    if (held_out := config.eval.env_of(config.env)) != config.env:
+        scored = resolved.make_task(held_out)
         whose = "without eval.env_kwargs its policy"
         scored = reading.applied(scored, reading.as_saved(scored.spec, task.spec, whose))
 
@@ -221,7 +221,10 @@ def _notices(config: RunConfig, runtime: Runtime, source: "SavedPolicy | None") 
         yield transfer.check_source(source, config, runtime.system, shapes)
     to_zero = config.system.anneal and not config.system.anneal_to
     if to_zero and (config.anneal_steps or math.inf) < config.total_steps:
-        yield f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after."
+        yield (
+            f"Annealing ends at step {config.anneal_steps:,}: nothing is learnt after. To lengthen"
+            f" it, which raises the learning rate again, add anneal_steps={config.total_steps}."
+        )
     if not config.checkpoint.replay and runtime.abstract_state.buffer_state is not None:
         yield "Warning: checkpoints leave out the replay, so a resume will not be exact."
 

@@ -6,6 +6,7 @@ import time
 
 from etils.epath import Path
 
+from stoix_like.core.collectives import is_eager
 from stoix_like.core.errors import RunError, UsageError
 from stoix_like.core.types import LearnerState
 from stoix_like.experiment import run_info
@@ -48,6 +49,9 @@ class Launch(Callback):
 
     def run(self) -> None:
         """Trains to the end. However that comes, the callbacks and run.json are told."""
+        if self._restored and self.start.stopping_lines:  # The callbacks may still want that.
+            self.loop.offer(self.start.stopping_lines, self._restored.params)
+            self.loop.raise_for_callbacks()
         if self.loop.finished:
             if self._was_cut_short():
                 self._describe()
@@ -59,13 +63,21 @@ class Launch(Callback):
             message = f"Stopped by {stop} at step {self.loop.step:,}."
             self._close("interrupted", message, hurried=stop.number != signal.SIGINT)
             raise
-        except Exception:
+        except BaseException:
             with contextlib.suppress(OSError, RunError):  # The disk may be what failed.
                 self._close("failed", f"Failed after step {self.loop.step:,}.")
             raise
-        goal = self.experiment.config.stop_at_return
-        how = f"Reached a return of {goal:g}" if self.loop.reached_return else "Finished"
-        self._finish(f"{how} at step {self.loop.step:,}, in {duration(self.loop.wall_s)}.")
+        self._finish(
+            f"{self._reason()} at step {self.loop.step:,}, in {duration(self.loop.wall_s)}."
+        )
+
+    def _reason(self) -> str:
+        config, loop = self.experiment.config, self.loop
+        if loop.reached_return:
+            return f"Reached a return of {config.stop_at_return:g}"
+        if loop.step >= config.total_steps:
+            return "Finished"
+        return "Stopped by a callback" if loop.asked_to_stop else "Used up max_seconds"
 
     def on_checkpoint(self, path: Path) -> None:
         """Brings run.json up to date with each checkpoint."""
@@ -77,12 +89,10 @@ class Launch(Callback):
             self._record("running")
 
     def _was_cut_short(self) -> bool:
-        """Whether the run is finished only by this launch's `total_steps` or `stop_at_return`."""
+        """Whether the run is finished only by the limits that this launch was given."""
         saved, config = saved_settings(self.directory).values or {}, self.experiment.config
-        same = (saved["total_steps"], saved["stop_at_return"]) == (
-            config.total_steps,
-            config.stop_at_return,
-        )
+        limits = ("total_steps", "stop_at_return", "max_seconds")
+        same = all(saved.get(key) == getattr(config, key) for key in limits)
         return saved["total_steps"] > self.loop.step and not same
 
     def _train(self) -> None:
@@ -106,7 +116,7 @@ class Launch(Callback):
             state = self._first_state(programs)
             with runtime.running(state, loop.iteration, self.callbacks.on_warning):
                 compiled = [self.interrupts.wait(program) for program in (advance, evaluate)]
-                peak = costs.peak_bytes(compiled[0]) * runtime.mesh.size
+                peak = 0 if is_eager() else costs.peak_bytes(compiled[0]) * runtime.mesh.size
                 require_room(runtime, "the learner's program", peak)
                 self.info["compile_seconds"] = round(time.monotonic() - began, 2)
                 self._record("running")

@@ -15,7 +15,7 @@ from stoix_like import _IMPORTED_AT_NS
 from stoix_like.config import catalogue
 from stoix_like.core.settings import settings_with
 from stoix_like.experiment.build import Experiment
-from stoix_like.platform import compilation, cpu, hosts
+from stoix_like.platform import compilation, cpu, debugging, hosts
 from stoix_like.platform.program_cache import ProgramCache
 from stoix_like.runtime.anakin.learner import Anakin
 
@@ -50,7 +50,8 @@ def is_predictable(experiment: Experiment) -> bool:
     ours = main in (f"systems.{system}", "stoix_like.sweep.worker") and not experiment.user_modules
     simple = isinstance(experiment.runtime, Anakin) and not (experiment.loader or config.init_from)
     here = hosts.count() == 1 and experiment.devices[0].platform == "cpu"
-    return ours and simple and here and catalogue.SUITES[experiment.task.spec.suite].self_contained
+    suite = catalogue.SUITES[experiment.task.spec.suite]
+    return ours and simple and here and suite.self_contained and not debugging.is_on()
 
 
 def compiler(experiment: Experiment) -> str:

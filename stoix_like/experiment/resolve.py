@@ -20,7 +20,7 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import Unreadable, UsageError
 from stoix_like.core.settings import flatten_keys, replaced, settings_with
 from stoix_like.core.system import System
-from stoix_like.platform import cluster, cpu, hosts
+from stoix_like.platform import cluster, cpu, debugging, hosts
 from stoix_like.policies.readers.settings import SavedSettings, saved_settings
 from stoix_like.storage import files
 from stoix_like.storage.progress import steps_in
@@ -96,6 +96,10 @@ def _resolve(
     )
 
     learning, acting = _divide(devices or jax.devices(), config.actors)
+    if debugging.is_on() and hosts.count() > 1:
+        raise UsageError("JAX_DISABLE_JIT and JAX_DEBUG_NANS need a run of one process.")
+    aided = ["With JAX_DISABLE_JIT or JAX_DEBUG_NANS it uses one device."] if learning[1:] else []
+    learning, aided = (learning[:1], aided) if debugging.is_on() else (learning, [])
     groups = math.gcd(members, len(learning)) if separable else 1
     count = each = len(learning) // groups
     if saved is not None:  # Its sizes cannot change any more.
@@ -109,7 +113,7 @@ def _resolve(
     learning = learning[: groups * count]
     with files.reraise_as(f"the checkpoint in {run_dir} does not describe its task", Unreadable):
         spec = EnvSpec.from_json(progress["spec"]) if progress else None
-    found = (source, notices, make_task, spec, warnings)
+    found = (source, [*aided, *notices], make_task, spec, warnings)
     return ResolvedRun(system, config, learning, acting, groups, *found)
 
 

@@ -32,6 +32,7 @@ class ResumePoint(NamedTuple):
     evaluated: bool = False  # Whether metrics.jsonl has an evaluation at `step`.
     latest_return: float | None = None
     warnings: Sequence[str] = ()
+    stopping_lines: Sequence[Line] = ()  # The evaluation at `step`, if a callback stopped there.
 
 
 class _Log(NamedTuple):
@@ -83,6 +84,8 @@ def find_resume_point(
     if any("train/return" in line for line in now):
         start = start._replace(status=PopulationStatus(fresh.accumulators, start.status.diverged))
     evaluated = any("eval/return" in line for line in now)
+    if progress.get("asked_to_stop"):
+        start = start._replace(stopping_lines=[line for line in now if "eval/return" in line])
     start = start._replace(scores=scores, evaluated=evaluated, latest_return=log.latest_return)
     return start._replace(warnings=warnings), state
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from stoix_like.experiment.callbacks.base import Callback, RunContext
 from stoix_like.experiment.callbacks.console import ConsoleCallback
 from stoix_like.experiment.callbacks.curve import CurveCallback
 from stoix_like.experiment.callbacks.loggers import loggers_for
+from stoix_like.experiment.callbacks.user import UserCallbacks
 from stoix_like.experiment.resolve import resolve
 from stoix_like.platform import hosts, patches
 from stoix_like.platform.signals import Interrupts
@@ -23,11 +25,17 @@ from stoix_like.storage.run_directory import RunDirectory
 
 
 def train(
-    system: type[System], overrides: Layer, command: Sequence[str] = (), owns_process: bool = False
+    system: type[System],
+    overrides: Layer,
+    command: Sequence[str] = (),
+    owns_process: bool = False,
+    callbacks: Sequence[Any] = (),
+    member: int | None = None,
 ) -> RunDirectory:
     """Resolves, builds and runs. It starts a run, or resumes the one in its `run_dir`.
 
-    `command` is the command line, for the summary and run.json. The rest is as for `resolve`.
+    `command` is the command line, for the summary and run.json. `callbacks` are the user's, who are
+    told if this run is a `member` of a larger one. The rest is as for `resolve`.
 
     Raises:
         UsageError: For a mistake in the settings, before anything is written.
@@ -37,7 +45,8 @@ def train(
     try:
         with Interrupts().handled(), patches.for_a_run():
             resolved = resolve(system, overrides, owns_process=owns_process)
-            return run(hosts.raise_together(lambda: build(resolved)), command)
+            experiment = hosts.raise_together(lambda: build(resolved))
+            return run(experiment, command, users=UserCallbacks(experiment, callbacks, member))
     except jax.errors.JaxRuntimeError as error:
         if hosts.count() == 1:
             raise
@@ -48,13 +57,16 @@ def train(
 
 
 def run(
-    experiment: Experiment, command: Sequence[str] = (), callbacks: Sequence[Callback] = ()
+    experiment: Experiment,
+    command: Sequence[str] = (),
+    callbacks: Sequence[Callback] = (),
+    users: UserCallbacks | None = None,
 ) -> RunDirectory:
     """Claims the run's folder and trains there, watched by the built-in callbacks and these."""
     from stoix_like.experiment.launch import Launch
     from stoix_like.experiment.sequential import SequentialPopulation
 
-    config = experiment.config
+    config, users = experiment.config, users or UserCallbacks(experiment, ())
     _require_same_settings(experiment)
     if experiment.loader:
         experiment.loader.prepare(float(np.max(experiment.runtime.hyperparams.floats["gamma"])))
@@ -66,9 +78,10 @@ def run(
         context = RunContext(experiment, directory, command, confirm_lock)
         console = ConsoleCallback(context)
         of_leader = [*loggers_for(context, console.on_warning), CurveCallback(context), *callbacks]
-        watching = [*(of_leader if hosts.is_leader() else ()), console]
+        watching = [*((*of_leader, users) if hosts.is_leader() else ()), console]
         if experiment.is_sequential:
-            train_member = functools.partial(train, type(experiment.runtime.system))
+            system = type(experiment.runtime.system)
+            train_member = functools.partial(train, system, callbacks=users.callbacks)
             SequentialPopulation(context, watching).run(train_member)
         else:
             with Interrupts().handled() as interrupts:

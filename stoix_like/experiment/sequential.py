@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 
 from stoix_like.config import population
-from stoix_like.config.presets import Layer
 from stoix_like.core.errors import CheckpointsLost, Diverged
 from stoix_like.experiment import run_info
 from stoix_like.experiment.callbacks.base import Callback, CallbackList, Ending, RunContext
@@ -25,7 +24,7 @@ class SequentialPopulation:
         )
         self.diverged = diverged_from_json(info.get("diverged", []))
 
-    def run(self, train: Callable[[Layer], object]) -> None:
+    def run(self, train: Callable[..., object]) -> None:
         """Calls `train` with the settings of each member that has not diverged."""
         experiment = self.experiment
         self._require_nothing_lost()
@@ -38,19 +37,20 @@ class SequentialPopulation:
         except Interrupted as stop:
             self._close("interrupted", f"Stopped by {stop}.")
             raise
-        except Exception:
+        except BaseException:
             self._record("failed")
             raise
         self._close("failed" if self.diverged else "finished", f"Finished {experiment.title}.")
         if self.diverged:
             raise experiment.divergence(self.diverged)
 
-    def _train(self, train: Callable[[Layer], object], index: int) -> None:
+    def _train(self, train: Callable[..., object], index: int) -> None:
         config, own = self.experiment.config, self.directory.member(index)
         self.callbacks.on_notice(f"Member {index}, of 0 to {len(self.experiment.members) - 1}:")
         settings = population.alone(config, self.experiment.members[index]).as_saved()
+        settings["log"]["profile"] = config.log.profile * (index == 0)
         try:
-            train(settings | {"run_dir": str(own.path), "allow": config.allow})
+            train(settings | {"run_dir": str(own.path), "allow": config.allow}, member=index)
         except Diverged:
             self.diverged[index] = diverged_from_json(run_info.read(own)["diverged"])[0]
 

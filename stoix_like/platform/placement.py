@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stoix_like.core.collectives import AXIS
+from stoix_like.core.collectives import AXIS, is_eager
 from stoix_like.core.types import LearnerState, Tree
 
 GROUPS = "groups"
@@ -80,6 +80,11 @@ def on_each_device(function: Callable, mesh: Mesh, inputs: Tree, outputs: Tree) 
 
     @functools.wraps(function)
     def run(*arguments: Tree) -> Tree:
+        if is_eager():  # This names the axis, and unlike `shard_map` leaves the values concrete.
+            results: list[Tree] = []
+            call = functools.partial(function, *arguments)
+            jax.vmap(lambda: results.append(call()), axis_name=AXIS, axis_size=1)()
+            return results[0]
         specs = jax.tree.broadcast(inputs, arguments)
 
         def restored(whole: jax.Array, spec: PartitionSpec, part: jax.Array | None) -> jax.Array:

@@ -107,12 +107,11 @@ class Console:
             bar.stop()
 
     def progress(
-        self, step: int, total: int, rate: float, value: float | None, evaluated: bool
+        self, step: int, total: int, rate: float, result: str, left: float, evaluated: bool
     ) -> None:
-        """Shows how far the run is. `value` is the latest return, which is new if `evaluated`."""
-        left = duration(max(total - step, 0) / rate)
-        done = f"{step:>{len(f'{total:,}')},}/{total:,}"
-        text = f"{done}  {rate:,.0f} steps/s  return {score(value)}  {left} left"
+        """Shows how far the run is, and the seconds `left`. `result` is new if `evaluated`."""
+        done = f"{min(step, total):>{len(f'{total:,}')},}/{total:,}"
+        text = f"{done}  {rate:,.0f} steps/s  {result}  {duration(left)} left"
         if self._bar:
             self._bar.update(self._task, completed=step, total=total, description=text)
         elif evaluated or time.monotonic() - self._last_line > QUIET_SECONDS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,19 +12,19 @@ from scipy.special import stdtrit
 
 from stoix_like.config.schema import ActorsConfig, EnvConfig
 from stoix_like.core.environment import EnvSpec
-from stoix_like.core.errors import RunError, UsageError
+from stoix_like.core.errors import RunError, Unreadable, UsageError
 from stoix_like.core.settings import settings_with
 from stoix_like.core.system import Mode, System
 from stoix_like.core.types import Tree
-from stoix_like.platform import compilation, placement
+from stoix_like.platform import compilation, debugging, placement
 from stoix_like.platform.signals import Interrupts, in_background
 from stoix_like.policies import video
-from stoix_like.policies.readers import opening
+from stoix_like.policies.readers import opening, runs, states
 from stoix_like.policies.request import EvaluateRequest, PlayRequest
 from stoix_like.policies.saved import SavedPolicy
 from stoix_like.runtime import factory
 from stoix_like.runtime.check import findings, reading
-from stoix_like.runtime.evaluator import Evaluator
+from stoix_like.runtime.evaluator import EpisodeScores, Evaluator
 
 
 class PreparedPolicy(NamedTuple):
@@ -55,7 +56,7 @@ def prepare(path: str, request: PlayRequest, devices: int | None = None) -> Prep
     saved = dataclasses.replace(saved, notes=(*saved.notes, *warnings))
 
     compilation.enable_cache()
-    mesh = placement.make_mesh(jax.devices()[:devices])
+    mesh = placement.make_mesh(jax.devices()[: 1 if debugging.is_on() else devices])
     mode = Mode(False, request.greedy, request.search)
     cap = request.max_steps or saved.evaluation.max_steps
     seed = saved.seed if request.seed is None else request.seed
@@ -64,17 +65,55 @@ def prepare(path: str, request: PlayRequest, devices: int | None = None) -> Prep
     return PreparedPolicy(saved, env, task.spec, evaluator, params, seed, varies)
 
 
+def evaluate_all(path: str, request: EvaluateRequest) -> dict[str, Any]:
+    """Evaluates each policy that `checkpoint=all` and `member=all` name, with a single program.
+
+    One that cannot be opened, as it is damaged or has diverged, is left out with a note.
+    """
+    if request.video:
+        raise UsageError("video films one policy, so it cannot apply to `all`.")
+    found, faults = [], []
+    for each in states.every_request(opening.existing_path(path), request):
+        try:
+            found.append((each, opening.open_policy(path, each)))
+        except (Unreadable, runs.MemberDiverged) as error:
+            faults.append(str(error))
+    if not found:
+        raise Unreadable("\n".join(faults))
+    prepared, results = prepare(path, found[-1][0]), []
+    evaluator, on_devices = prepared.evaluator, placement.replicated(prepared.evaluator.mesh)
+    with Interrupts().handled() as interrupts, contextlib.closing(evaluator):
+        program = interrupts.wait(compilation.start(evaluator.lower(prepared.params)))
+        for each, saved in found:
+            evaluator.player = saved.player  # For a member's own settings, which are arguments.
+            seed = saved.seed if request.seed is None else request.seed
+            params = jax.device_put(saved.params, on_devices)
+            play = functools.partial(evaluator.run, program, params, seed)
+            scores = interrupts.wait(in_background(play))
+            result = _result(prepared._replace(saved=saved, seed=seed), request, scores)
+            results.append({"member": each.member or 0, **result})
+    notes = [*prepared.saved.notes, *(note for x in results for note in x["notes"]), *faults]
+    return {"evaluations": results, "notes": list(dict.fromkeys(notes))}
+
+
 def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
     """Plays the requested episodes, and returns what `stoix-like evaluate` reports."""
     video_path = video.destination(request.video, request.overwrite) if request.video else None
-    saved, _, spec, evaluator, params, seed, varies = prepare(path, request)
-    player = saved.player
+    prepared = prepare(path, request)
+    evaluator, params, seed = prepared.evaluator, prepared.params, prepared.seed
     with Interrupts().handled() as interrupts, contextlib.closing(evaluator):
         program = interrupts.wait(compilation.start(evaluator.lower(params)))
         if video_path:
             video.write(video_path, *evaluator.watch(program, params, seed))
         scores = interrupts.wait(in_background(lambda: evaluator.run(program, params, seed)))
-    returns, rate = scores.returns, scores.success_rate
+    return _result(prepared, request, scores) | {"video": video_path and str(video_path)}
+
+
+def _result(
+    prepared: PreparedPolicy, request: PlayRequest, scores: EpisodeScores
+) -> dict[str, Any]:
+    saved, _, spec, _, _, seed, varies = prepared
+    player, returns, rate = saved.player, scores.returns, scores.success_rate
     if not np.isfinite(returns).all():
         raise RunError(f"the return of episode {np.isfinite(returns).argmin()} is not finite.")
     notes = list(saved.notes)
@@ -101,7 +140,6 @@ def evaluate(path: str, request: EvaluateRequest) -> dict[str, Any]:
         "returns": returns.tolist(),
         "lengths": scores.lengths.tolist(),
         "unfinished": scores.unfinished.tolist(),
-        "video": video_path and str(video_path),
         "notes": notes,
     }
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from stoix_like.core.encoding import encode_observation
 from stoix_like.core.errors import UsageError
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Key, Observation, Tree
+from stoix_like.policies import inspection
 from stoix_like.policies.saved import SavedPolicy
 
 
@@ -32,6 +34,7 @@ class Policy:
     def __init__(self, saved: SavedPolicy) -> None:
         self._player, self._params = saved.player, jax.device_put(saved.params)
         self._act = jax.jit(self._act_on_batch, static_argnums=0)
+        self._answer = jax.jit(self._answer_for_batch, static_argnums=0)
         self._blank = jax.device_get(saved.player.blank_memory())
         self._memory: Tree = None
         self._batch: tuple[int, ...] | None = None  # The batch shape of the recurrent state.
@@ -56,19 +59,32 @@ class Policy:
         Returns:
             The action in the task's own shape and units, after the batch's axes.
         """
-        spec, (observation, batch) = self._player.spec, self._completed(observation)
-        inputs = jax.tree.leaves((observation, key, action_mask))
-        xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in inputs) else np
-        if action_mask is not None:
-            action_mask = self._as_rows(action_mask, batch, xp)
-            spec = dataclasses.replace(spec, masked=bool(spec.masked))  # None would ignore it.
-        obs = encode_observation(spec, observation, action_mask, np.zeros(batch, np.int32), xp)
-        if self.recurrent:
-            obs = obs._replace(memory=self._memory_for(batch, traced=xp is jnp))
+        spec, (obs, xp) = self._player.spec, self._encoded(observation, action_mask, key)
         seed = jax.random.PRNGKey(key) if isinstance(key, int | np.integer) else key
         action, self._memory = self._act(key is None, self._params, obs, seed)
+        self._batch = obs.step_count.shape if self.recurrent else None
         action = decode_action(spec.actions, xp.asarray(action), xp)
         return action if xp is jnp else spaces.map_parts(lambda _, x: x[()], action)
+
+    def probabilities(self, observation: Any, *, action_mask: Any = None) -> Any:
+        """The chance of each discrete action, as [*batch, A], with 0 for an illegal one.
+
+        For several choices it has their options in a row, as a mask does. This and the three
+        methods below read the memory and leave it as it is, so call them before the step's action.
+        """
+        return self._ask(inspection.probabilities, observation, action_mask)
+
+    def log_prob(self, observation: Any, action: Any, *, action_mask: Any = None) -> Any:
+        """log pi(action) [*batch] for the task's own actions. For a `Box` it is a density."""
+        return self._ask(inspection.log_prob, observation, action_mask, action)
+
+    def value(self, observation: Any, *, action_mask: Any = None) -> Any:
+        """The critic's V [*batch], a discounted return in the task's units. Exports lack it."""
+        return self._ask(inspection.value, observation, action_mask, whole=True)
+
+    def q_values(self, observation: Any, action: Any = None, *, action_mask: Any = None) -> Any:
+        """MPO's Q in the task's units: [*batch] for `action`, or else [*batch, A] for all."""
+        return self._ask(inspection.q_values, observation, action_mask, action, whole=True)
 
     def reset(self, ended: Any = None) -> None:
         """Clears the memory for new episodes. It does nothing in a policy without memory.
@@ -87,6 +103,41 @@ class Policy:
         for part in jax.tree.leaves(self._memory):
             part[forget.astype(bool)] = 0
 
+    def _ask(
+        self,
+        question: Callable,
+        observation: Any,
+        mask: Any,
+        action: Any = None,
+        whole: bool = False,
+    ) -> Any:
+        obs, xp = self._encoded(observation, mask, whole=whole)
+        if action is not None:
+            action = inspection.encoded(self._player.spec.actions, action, obs.step_count.shape)
+        answer = self._answer(question, self._params, obs, action)
+        return answer if xp is jnp else np.asarray(answer)[()]
+
+    def _encoded(
+        self, observation: Any, mask: Any, key: Any = None, whole: bool = False
+    ) -> tuple[Observation, Any]:
+        """The network's input, and `jax.numpy` if anything is being traced or else NumPy."""
+        spec, (observation, batch) = self._player.spec, self._completed(observation, whole)
+        inputs = jax.tree.leaves((observation, key, mask))
+        xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in inputs) else np
+        if mask is not None:
+            mask = self._as_rows(mask, batch, xp)
+            spec = dataclasses.replace(spec, masked=bool(spec.masked))  # None would ignore it.
+        obs = encode_observation(spec, observation, mask, np.zeros(batch, np.int32), xp)
+        if self.recurrent:
+            obs = obs._replace(memory=self._memory_for(batch, traced=xp is jnp))
+        return obs, xp
+
+    def _answer_for_batch(
+        self, question: Callable, params: Tree, obs: Observation, action: Tree
+    ) -> Tree:
+        one = functools.partial(question, self._player, params)
+        return _for_each(obs.step_count.shape, one)(obs, action)
+
     def _act_on_batch(self, greedy: bool, params: Tree, obs: Observation, key: Key | None) -> Tree:
         def act(obs: Observation, key: Key) -> Tree:
             action, _ = self._player.act(params, obs, key, Mode(greedy=greedy), None)
@@ -94,17 +145,17 @@ class Policy:
 
         batch = obs.step_count.shape
         keys = jax.random.split(jax.random.PRNGKey(0) if key is None else key, batch)
-        return functools.reduce(lambda inner, _: jax.vmap(inner), batch, act)(obs, keys)
+        return _for_each(batch, act)(obs, keys)
 
-    def _completed(self, observation: Any) -> tuple[Tree, tuple[int, ...]]:
-        """The observation with zeros for what only the critic would see, and its leading axes."""
+    def _completed(self, observation: Any, whole: bool) -> tuple[Tree, tuple[int, ...]]:
+        """The observation and its leading axes. Unless `whole`, the critic's own parts may be 0."""
         spec, values, batches = self._player.spec, {}, set()
         for path, part in spaces.parts(spec.observations):
             name = spaces.part_name(path)
             try:
                 values[path] = spaces.pick(observation, path)
             except (LookupError, TypeError):
-                if spec.is_critic_only(path):
+                if spec.is_critic_only(path) and not whole:
                     continue
                 raise UsageError(f"{name} is missing. {self!r}") from None
             shape = np.shape(values[path])
@@ -135,9 +186,12 @@ class Policy:
         if traced:
             raise UsageError("a policy with memory cannot be called inside a JAX transformation.")
         if self._batch is None:
-            self._batch = batch
             return jax.tree.map(lambda x: np.broadcast_to(x, (*batch, *x.shape)), self._blank)
         if batch != self._batch:
             problem = f"the memory is for a batch of {self._batch}, not {batch}."
             raise UsageError(f"{problem} Call reset().")
         return self._memory
+
+
+def _for_each(batch: tuple[int, ...], function: Callable) -> Callable:
+    return functools.reduce(lambda inner, _: jax.vmap(inner), batch, function)

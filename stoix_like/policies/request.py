@@ -1,7 +1,7 @@
 """The settings with which a user chooses a saved policy, and says how it is to be played."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from etils.epath import Path
 
@@ -22,6 +22,13 @@ class OtherEnv:
         None, "The most instances that may be open at once. Default: as trained.", least=1
     )
     metrics: dict[str, Any] = free_keys("More of the task's own metrics: `env.metrics.NAME=sum`.")
+    success: Literal["last", "any"] | None = setting(
+        None, "The steps on which a success counts. Default: as trained."
+    )
+    schedule: dict[str, Any] = free_keys("A value for `env.schedule.X=`. Default: its last.")
+    randomise: str | None = setting(
+        None, "`true`, `false` or MODULE:FUNCTION. Default: as in the run's evaluations."
+    )
 
 
 @dataclass(frozen=True)
@@ -115,6 +122,12 @@ class PlayRequest(Request):
 class EvaluateRequest(PlayRequest):
     """The settings of `stoix-like evaluate`."""
 
+    checkpoint: str | None = setting(
+        None, "`last` (the default), `best`, a step, or `all`.", text=True
+    )
+    member: int | Literal["all"] | None = setting(  # type: ignore[assignment]
+        None, "A population's member, from 0, or `all`. Default: 0.", least=0
+    )
     video: str | None = setting(
         None, "A .gif, .mp4 or .html file to film the first episode into.", text=True
     )

@@ -40,7 +40,9 @@ class PolicyOnlyPlayer(Player):
     def __init__(self, network: NetworkConfig, spec: EnvSpec) -> None:
         self.spec, self.network = spec, ActorNetwork(network, spec)
 
-    def policy(self, params: PolicyOnlyParams, obs: Observation) -> Distribution:
+    def policy(
+        self, params: PolicyOnlyParams, obs: Observation, mode: object = None
+    ) -> Distribution:
         """The distribution over actions for an observation that is not yet normalised."""
         return self.network.bind(params.weights)(self._input(params, obs))[0]
 

@@ -68,6 +68,11 @@ class ActorCritic(System[C]):
         """The policy to act with at raw observations [...], from the weights that suit `mode`."""
         return self.forward(params, self.acting_weights(params, mode), obs)[0]
 
+    def state_value(self, params: Params, obs: Observation) -> Array:
+        """V [...] at raw observations [...], as a return, from the weights that evaluations use."""
+        _, value = self.forward(params, self.acting_weights(params, Mode()), obs)
+        return params.units.to_value(value)
+
     def blank_memory(self) -> Tree:
         """The network's recurrent state at the start of an episode, or None."""
         return self.network.blank_memory()

@@ -16,16 +16,18 @@ from stoix_like.core.environment import EnvSpec
 from stoix_like.core.errors import UsageError
 from stoix_like.core.settings import setting
 from stoix_like.core.spaces import choice_sizes, continuous_size
-from stoix_like.core.system import NetworkConfig
+from stoix_like.core.system import Mode, NetworkConfig
 from stoix_like.core.types import Agent, Key, Observation, Rollout, Tree
 from stoix_like.networks.actor_critic import ActorQNetwork, QFunction
 from stoix_like.networks.distributions import Distribution
 from stoix_like.rl import returns
-from stoix_like.rl.critics import CategoricalCritic, Critic, ScalarCritic, Target
+from stoix_like.rl.critics import CategoricalCritic, Critic, ScalarCritic, Target, expectation
 from stoix_like.rl.off_policy import OffPolicy, Step
 from stoix_like.rl.params import Params
 from stoix_like.rl.replay import ReplayConfig
 from stoix_like.rl.reward_scale import RewardScale, with_reward_scale, with_rewards
+
+VALUE_SAMPLES = 128  # Actions behind the value that a loaded policy reports.
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,17 @@ class QCritic(OffPolicy[C]):
         if isinstance(q, QFunction) and params.has_terminated is not None:
             q = QFunction(q.heads, lowest=params.has_terminated > 0)
         return policy, q
+
+    def action_value(self, params: Params, obs: Observation, action: Array) -> Array:
+        """Q at raw observations [...] as a return, for unsquashed actions [...] or [K, ...]."""
+        _, q = self.forward(params, self.acting_weights(params, Mode()), obs)
+        return params.units.to_value(self.critic.mean(q(action)))
+
+    def state_value(self, params: Params, obs: Observation) -> Array:
+        """E_pi Q, as [...]: exact for one discrete choice, and otherwise from a fixed sample."""
+        policy = self.policy(params, obs, Mode())
+        actions, log_prior = policy.candidates(jax.random.PRNGKey(0), VALUE_SAMPLES)
+        return expectation(self.action_value(params, obs, actions), jnp.exp(log_prior))
 
     def critic_target(self, params: Params, steps: Step, key: Key) -> Target:
         """The return G for each step that is trained on, of sampled sequences [T, B]."""

@@ -15,11 +15,11 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
 from stoix_like.core.accelerator import ITERATIONS, on_accelerator
-from stoix_like.core.collectives import AXIS, device_mean
+from stoix_like.core.collectives import AXIS, device_index, device_mean, is_eager
 from stoix_like.core.recordings import SequenceBatch
 from stoix_like.core.system import System
 from stoix_like.core.types import Agent, Key, LearnerState, Rollout, Tree
-from stoix_like.platform import placement
+from stoix_like.platform import debugging, placement
 from stoix_like.platform.placement import REPLICATED
 from stoix_like.runtime.metrics import IterationMetrics, joined, of_learning, rollout_metrics
 from stoix_like.runtime.population import SINGLE_AGENT, Floats, PopulationAxis
@@ -159,7 +159,7 @@ class Runtime(ABC):
     def _keys(self, key: Key) -> tuple[Key, Key, Key]:
         """The state's next key, and this device's keys for acting and for learning."""
         keys = jax.random.split(key, 1 + 2 * jax.lax.axis_size(AXIS))
-        act_key, learn_key = keys[1:].reshape(-1, 2, *key.shape)[jax.lax.axis_index(AXIS)]
+        act_key, learn_key = keys[1:].reshape(-1, 2, *key.shape)[device_index()]
         return keys[0], act_key, learn_key
 
     def _floats_at(self, hyperparams: Hyperparams, iteration: Array) -> Floats:
@@ -200,7 +200,9 @@ class Runtime(ABC):
             return agent, of_learning(metrics)
 
         warm = iteration >= hyperparams.warmup
-        if on_accelerator():  # It learns in vain during the warm-up, and so needs no branch.
+        if is_eager():  # Tracing it for its shapes would stop at a breakpoint with no values.
+            agent, learnt = learn(agent) if warm else (agent, IterationMetrics((), jnp.zeros(0)))
+        elif on_accelerator():  # It learns in vain during the warm-up, and so needs no branch.
             after, learnt = learn(agent)
             agent = jax.tree.map(lambda x, y: x if x is y else jnp.where(warm, x, y), after, agent)
             learnt = jax.tree.map(lambda x: jnp.where(warm, x, 0), learnt)
@@ -239,17 +241,19 @@ class DeviceRuntime(Runtime):
     def lower_init(self) -> Lowered:
         """The initial states of all members, each leaf placed on its devices."""
         init = jax.jit(self._init, out_shardings=self._shardings)
-        return init.lower(self.population.seeds(), self.hyperparams)
+        return debugging.traced(init, self.population.seeds(), self.hyperparams).lower()
 
     def trace_advance(self) -> Traced:
         """A loop over iterations, on each device. The number of iterations is an argument."""
-        (recorded, split), zero = self._dataset_input, np.int32(0)
+        inputs = (self._dataset_input[0], self.hyperparams, np.int32(0), np.int32(0))
+        return debugging.traced(self._jitted(), self.abstract_state, *inputs)
+
+    def _jitted(self) -> Callable:
         hyperparams = Hyperparams._make((self.population.spec, *[REPLICATED] * 3))
-        inputs = (self._specs, split, hyperparams, REPLICATED, REPLICATED)
+        inputs = (self._specs, self._dataset_input[1], hyperparams, REPLICATED, REPLICATED)
         outputs = (self._specs, PartitionSpec(None, *self.population.spec))
         advance = placement.on_each_device(self._advance, self.mesh, inputs, outputs)
-        program = jax.jit(advance, donate_argnums=0, out_shardings=(self._shardings, None))
-        return program.trace(self.abstract_state, recorded, self.hyperparams, zero, zero)
+        return jax.jit(advance, donate_argnums=0, out_shardings=(self._shardings, None))
 
     def init(self, program: Compiled, seed: Tree) -> LearnerState:
         """Runs the program for this seed, or for each of these."""
@@ -259,12 +263,14 @@ class DeviceRuntime(Runtime):
         self, program: Compiled, state: LearnerState, first: int, count: int, check: Check = no_op
     ) -> tuple[LearnerState, MetricHistory]:
         """Runs all `count` iterations: in one call, or with a dataset in one call for each."""
-        parts, per_call, shape = [], 1 if self.prefetcher else count, (*self.population.shape, 1)
+        per_call = 1 if self.prefetcher or debugging.is_on() else count
+        parts, shape = [], (*self.population.shape, 1)
+        call = debugging.locating_nans(program, self._jitted)
         hyperparams, first = self._from_iteration(first)
         for start in range(first, first + count, per_call):
             recorded, waits = self.prefetcher.take() if self.prefetcher else (None, {})
             start_and_count = np.int32(start), np.int32(per_call)
-            state, metrics = program(state, recorded, hyperparams, *start_and_count)
+            state, metrics = call(state, recorded, hyperparams, *start_and_count)
             part = dict(zip(metrics.names, np.asarray(metrics.values)[:per_call].T, strict=True))
             parts.append(part | {name: np.full(shape, x) for name, x in waits.items()})
         return state, {name: np.concatenate([x[name] for x in parts], -1) for name in parts[0]}
@@ -282,6 +288,9 @@ class DeviceRuntime(Runtime):
         The iteration is jitted so that one trace serves both for its shapes and for the loop.
         """
         iterate = jax.jit(self.population.vmap(self._iterate, (0, 0, _BY_MEMBER, None)))
+        if is_eager():  # Then `count` is 1.
+            state, metrics = iterate(state, recorded, hyperparams, first)
+            return state, IterationMetrics(metrics.names, metrics.values[None])
         metrics = iterate.eval_shape(state, recorded, hyperparams, first)[1]
 
         def body(index: Array, carry: tuple[LearnerState, Array]) -> tuple[LearnerState, Array]:

@@ -27,6 +27,7 @@ class IterationMetrics:
     values: Array  # [..., names]
 
 
+@jax.debug_nans(False)  # It makes one on purpose.
 def rollout_metrics(rollout: Rollout, own: Collection[str] = ()) -> IterationMetrics:
     """The `ROLLOUT_METRICS` and the task's `own` metrics, as means over a rollout's steps [T, B].
 

@@ -101,6 +101,16 @@ def restore(checkpoint: Path, template: Tree) -> Tree:
     return trees.from_plain(plain, template)
 
 
+def read_plain(checkpoint: Path) -> Tree:
+    """The whole learner state as nested dictionaries and lists of NumPy arrays, checked."""
+    expected, folder = read_progress(checkpoint)["checksums"], checkpoint / "state"
+    state = trees.read(folder, jax.tree.map(lambda _: 0, trees.headers(folder)))["learner_state"]
+    trees.verify(checkpoint, state, expected)
+    for path in sorted(expected.keys() - trees.by_path(state)):
+        raise Unreadable(f"{checkpoint} cannot be read: {path} is not as it was saved")
+    return state
+
+
 def _require_fit(checkpoint: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
     """Refuses a whole checkpoint that this program would restore only in part, or convert."""
 

@@ -66,6 +66,11 @@ class RunDirectory:
         return self.path / "checkpoints"
 
     @property
+    def profile(self) -> Path:
+        """The folder of the profiler's traces, as XProf and TensorBoard expect it."""
+        return self.path / "profile"
+
+    @property
     def curve(self) -> Path:
         """The picture of the learning curve."""
         return self.path / "learning_curve.png"

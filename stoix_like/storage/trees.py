@@ -47,10 +47,15 @@ def is_only_a_tree(folder: Path) -> bool:
     return all(name in _ORBAX_FILES or "ocdbt" in name for name in names)
 
 
-def shapes(folder: Path) -> dict[str, Any]:
-    """Each array's header, which has `shape` and `dtype`, by its path."""
+def headers(folder: Path) -> Tree:
+    """The tree, with a header that has `shape` and `dtype` in the place of each array."""
     with _reading(folder), ocp.PyTreeCheckpointer() as reader:
-        return by_path(reader.metadata(files.absolute(folder)).item_metadata.tree)
+        return reader.metadata(files.absolute(folder)).item_metadata.tree
+
+
+def shapes(folder: Path) -> dict[str, Any]:
+    """Each array's header, by its path."""
+    return by_path(headers(folder))
 
 
 def read(folder: Path, template: Tree) -> Tree:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stoix_like.platform.terminal import Console, score
-from stoix_like.policies.evaluation import evaluate
+from stoix_like.policies.evaluation import evaluate, evaluate_all
 from stoix_like.policies.request import EvaluateRequest
 
 PATHS, Options = "PATH", EvaluateRequest
@@ -11,21 +11,23 @@ PATHS, Options = "PATH", EvaluateRequest
 
 def run(paths: list[str], options: EvaluateRequest, overrides: dict[str, Any]) -> dict[str, Any]:
     """Plays the policy's episodes, and returns their returns and lengths."""
-    return evaluate(paths[0], options)
+    several = "all" in (options.member, (options.checkpoint or "").lower())
+    return (evaluate_all if several else evaluate)(paths[0], options)
 
 
 def show(result: dict[str, Any]) -> None:
     """Prints the mean return with its interval, and how the episodes were played."""
-    returns, lengths, interval = result["returns"], result["lengths"], result["interval"]
+    if "evaluations" in result:
+        _show_all(result["evaluations"])
+        return
+    returns, lengths = result["returns"], result["lengths"]
     actions = "greedy" if result["greedy"] else "sampled"
     rows = {
-        "return": score(result["mean_return"]),
+        "return": _mean(result),
         "range": f"{score(min(returns))} to {score(max(returns))}",
         "episodes": f"{len(returns):,}, with {actions} actions and seed {result['seed']}",
         "length": f"{sum(lengths) / len(lengths):,.1f} on average",
     }
-    if interval:
-        rows["return"] += f" (95% interval {score(interval[0])} to {score(interval[1])})"
     if "success_rate" in result:
         rows["success"] = f"{result['success_rate']:.1%}"
     if metrics := result.get("metrics"):
@@ -41,3 +43,21 @@ def show(result: dict[str, Any]) -> None:
         rows["video"] = result["video"]
     step = "" if result["step"] is None else f" at step {result['step']:,}"
     Console().table(f"{result['system']} on {result['env']}{step}", rows)
+
+
+def _show_all(results: list[dict[str, Any]]) -> None:
+    first, members = results[0], any(x["member"] for x in results)
+    width = max(len(f"{x['step']:,}") for x in results)
+    console = Console()
+    console.say(
+        f"{first['system']} on {first['env']}: returns of {len(first['returns']):,} episodes"
+    )
+    for result in results:
+        who = f"member {result['member']}  " * members + f"step {result['step']:>{width},}"
+        success = f"  success {result['success_rate']:.1%}" if "success_rate" in result else ""
+        console.say(f"  {who}  {_mean(result)}{success}")
+
+
+def _mean(result: dict[str, Any]) -> str:
+    mean, interval = score(result["mean_return"]), result["interval"]
+    return f"{mean} (95% interval {' to '.join(map(score, interval))})" if interval else mean

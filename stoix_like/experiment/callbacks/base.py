@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from etils.epath import Path
 
+from stoix_like.core.types import Tree
 from stoix_like.experiment.build import Experiment
 from stoix_like.storage.metrics import Line
 from stoix_like.storage.run_directory import RunDirectory
@@ -46,8 +47,25 @@ class Callback:
         `score` is the mean return of the latest evaluation, which is new if `evaluated`.
         """
 
+    def on_clock(self, seconds: float) -> None:
+        """The run has taken this long, over all of its launches. `on_progress` follows."""
+
+    def on_training_return(self, score: float) -> None:
+        """Some training episodes have just ended, with this mean return."""
+
+    def on_evaluation(self, line: Line, params: Tree) -> bool:
+        """One member has been evaluated. `params` are those of all. True asks to stop."""
+        return False
+
     def on_checkpoint(self, path: Path) -> None:
         """A checkpoint is being written to `path`, in the background."""
+
+    def on_saved(self, path: Path) -> None:
+        """That checkpoint is complete."""
+
+    def failure(self) -> BaseException | None:
+        """An error that the run should raise once it is saved."""
+        return None
 
     def on_notice(self, text: str) -> None:
         """There is a remark for the user, such as that a size was rounded up."""

@@ -1,5 +1,6 @@
 """What a person is shown of a run: its set-up, its progress and a summary."""
 
+import math
 import shlex
 import statistics
 
@@ -7,7 +8,7 @@ from stoix_like.core import spaces, user_code
 from stoix_like.core.settings import settings_with
 from stoix_like.experiment.build import MAX_NAMED, Experiment
 from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
-from stoix_like.platform import hosts
+from stoix_like.platform import hosts, terminal
 from stoix_like.platform.costs import size_in_bytes
 from stoix_like.platform.placement import learners
 from stoix_like.platform.terminal import Console, score, tell
@@ -21,6 +22,12 @@ class ConsoleCallback(Callback):
     def __init__(self, context: RunContext) -> None:
         self._context, self._experiment = context, context.experiment
         self._console = Console(context.experiment.config.log.console and hosts.is_leader())
+        self._training_return: float | None = None
+        self._seconds_left = math.inf
+
+    def on_clock(self, seconds: float) -> None:
+        """Works out what is left of `max_seconds`."""
+        self._seconds_left = max((self._experiment.config.max_seconds or math.inf) - seconds, 0)
 
     def on_start(self, step: int) -> None:
         """Shows the set-up, and starts the progress bar."""
@@ -35,7 +42,16 @@ class ConsoleCallback(Callback):
 
     def on_progress(self, step: int, rate: float, score: float | None, evaluated: bool) -> None:
         """Moves the bar, or without a terminal prints a line now and then."""
-        self._console.progress(step, self._experiment.config.total_steps, rate, score, evaluated)
+        config, training = self._experiment.config, self._training_return
+        shown = f"return {terminal.score(score)}"
+        if score is None and training is not None:
+            shown = f"training return {terminal.score(training)}"
+        left = min(max(config.total_steps - step, 0) / rate, self._seconds_left)
+        self._console.progress(step, config.total_steps, rate, shown, left, evaluated)
+
+    def on_training_return(self, score: float) -> None:
+        """Keeps it, to show until there is an evaluation."""
+        self._training_return = score
 
     def on_notice(self, text: str) -> None:
         """Prints it."""
@@ -90,6 +106,8 @@ def _summary(context: RunContext, ending: Ending) -> dict[str, str]:
         describe = _of_members if experiment.members[1:] else _of_one
         table["return"] = describe(experiment, evaluations)
         latest = [own[-1] for own in metrics.by_member(evaluations).values()]
+        if rates := [line["eval/success_rate"] for line in latest if "eval/success_rate" in line]:
+            table["success"] = f"{statistics.fmean(rates):.1%}"
         if capped := sum(line.get("eval/unfinished", 0) for line in latest):
             cap = experiment.evaluator.cap
             table["unfinished"] = (

@@ -128,10 +128,14 @@ class WandbLogger(_Logger):
         """Starts or resumes the W&B run that has this run's id."""
         import wandb
 
+        log = self.config.log
         try:
             self._writer = wandb.init(
-                project=self.config.log.wandb_project,
-                name=self.directory.path.name,
+                project=log.wandb_project,
+                entity=log.wandb_entity,
+                name=log.wandb_name or self.directory.path.name,
+                group=log.wandb_group,
+                tags=log.wandb_tags or None,
                 id=(self.directory.read_info() or {})["id"],
                 resume="allow",
                 settings=wandb.Settings(silent=True, console="off"),

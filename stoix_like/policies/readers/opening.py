@@ -1,5 +1,6 @@
 """Recognises the kind of folder at a path, and opens its policy without running code from it."""
 
+import dataclasses
 import os
 
 from etils.epath import Path
@@ -83,8 +84,10 @@ def _chosen_env(request: Request, trained: EnvConfig | None, where: object) -> E
         user_code.require_allowed([catalogue.code_of(trained.name)], request.allow, where)
     elif trained is None or not same_task(asked.name, trained.name):
         trained = layers.preset_env(asked.name)
-    precision = asked.precision or trained.precision
-    name, kwargs = asked.name or trained.name, trained.kwargs | asked.kwargs
-    most = asked.max_instances or trained.max_instances
-    metrics = dict(flatten_keys(trained.metrics)) | dict(flatten_keys(asked.metrics))
-    return EnvConfig(name, kwargs, precision, max_instances=most, metrics=metrics)
+    if asked.randomise is None:
+        user_code.require_allowed([trained.randomiser], request.allow, where)
+    given = ("name", "precision", "max_instances", "success", "randomise")
+    changes = {key: value for key in given if (value := getattr(asked, key))}
+    changes["metrics"] = dict(flatten_keys(trained.metrics)) | dict(flatten_keys(asked.metrics))
+    changes["schedule"] = trained.schedule | asked.schedule
+    return dataclasses.replace(trained, **changes).with_kwargs(asked.kwargs)

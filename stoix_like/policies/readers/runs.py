@@ -24,9 +24,13 @@ from stoix_like.storage.progress import read_progress
 from stoix_like.storage.run_directory import RunDirectory
 
 
+class MemberDiverged(UsageError):
+    """The member that was asked for had diverged by that checkpoint."""
+
+
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is one of our checkpoints. A foreign one may have a `progress` item too."""
-    if _run_around(path):
+    if run_around(path):
         return True
     file = path / "progress/metadata"
     return file.exists() and "checksums" in files.read_document(file)
@@ -36,17 +40,21 @@ def read_run(directory: RunDirectory, request: Request) -> SavedPolicy:
     """Opens the requested checkpoint of a run, by default the newest that is not damaged."""
     if directory.member(0).path.exists():
         return _read_member(directory, request)
-    folder, steps = directory.checkpoints, checkpoints.saved_steps(directory.checkpoints)
-    asks_for_best = (request.checkpoint or "").lower() == "best"
-    best = checkpoints.best_step(folder, directory.metrics) if asks_for_best else None
-    faults: dict[int, str] = {}
-    if step := request.choose_step(directory.path, steps, best):
+    folder, faults = directory.checkpoints, dict[int, str]()
+    if step := chosen_step(directory, request):
         saved = _read(folder / str(step), request)
     else:
         saved, faults = checkpoints.newest_readable(folder, lambda x: _read(x, request))
     notes = [f"{fault}. Step {saved.step} is used instead." for fault in faults.values()]
     notes += saved_settings(directory).warnings
     return dataclasses.replace(saved, notes=(*notes, *saved.notes))
+
+
+def chosen_step(directory: RunDirectory, request: Request) -> int | None:
+    """The step of the requested checkpoint, or None for the newest that can be read."""
+    folder, asks_for_best = directory.checkpoints, (request.checkpoint or "").lower() == "best"
+    best = checkpoints.best_step(folder, directory.metrics) if asks_for_best else None
+    return request.choose_step(directory.path, checkpoints.saved_steps(folder), best)
 
 
 def _read_member(directory: RunDirectory, request: Request) -> SavedPolicy:
@@ -64,7 +72,7 @@ def _member_note(request: Request, count: int) -> tuple[str, ...]:
 
 def read_checkpoint(path: Path, request: Request) -> SavedPolicy:
     """Opens one checkpoint, which may have been copied out of its run."""
-    saved, run = _read(path, request), _run_around(path)
+    saved, run = _read(path, request), run_around(path)
     request.refuse_choice(path, saved.step)
     notes = saved_settings(run).warnings if run else ()
     return dataclasses.replace(saved, notes=(*notes, *saved.notes))
@@ -87,7 +95,7 @@ def network_of(system: System, config: RunConfig, params: Params) -> SavedNetwor
     )
 
 
-def _run_around(checkpoint: Path) -> RunDirectory | None:
+def run_around(checkpoint: Path) -> RunDirectory | None:
     """The run directory that a checkpoint lies in, if any."""
     whole = files.absolute(checkpoint)
     inside = whole.name.isdecimal() and whole.parent.name == "checkpoints"
@@ -109,7 +117,7 @@ def _read(checkpoint: Path, request: Request) -> SavedPolicy:
     members = population.members_of(config)
     index = request.choose_member(checkpoint, len(members))
     for x in (x for x in progress["diverged"] if x["member"] == index):
-        raise UsageError(
+        raise MemberDiverged(
             f"member {index} of {checkpoint} diverged: {x['cause']} at step {x['step']}."
             " Choose another member, or an earlier checkpoint."
         )

@@ -15,10 +15,10 @@ from jax.stages import Compiled, Lowered
 
 from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.actions import decode_action
-from stoix_like.core.collectives import AXIS
+from stoix_like.core.collectives import AXIS, device_index, is_eager
 from stoix_like.core.simulator import Simulator, WorldModel
 from stoix_like.core.types import Key, Observation, Tree
-from stoix_like.platform import placement
+from stoix_like.platform import debugging, placement
 from stoix_like.platform.placement import REPLICATED
 from stoix_like.runtime.anakin.resets import select
 from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions, Video
@@ -50,7 +50,7 @@ class AnakinEvaluator(Evaluator):
         by_member = self.population.spec
         inputs = (by_member, by_member, by_member, REPLICATED)
         play_all = placement.on_each_device(play_all, self.mesh, inputs, by_member)
-        return jax.jit(play_all).lower(abstract_params, *self._arguments(0))
+        return debugging.traced(jax.jit(play_all), abstract_params, *self._arguments(0)).lower()
 
     def run(self, program: Compiled, params: Tree, seed: Tree) -> EpisodeScores:
         """Runs the program, and drops the episodes that only filled up the last device."""
@@ -95,7 +95,7 @@ class AnakinEvaluator(Evaluator):
             return self.population.any(plays.scores.unfinished & (plays.scores.lengths < cap))
 
         count = math.ceil(self.episodes / jax.lax.axis_size(AXIS))
-        numbers = (jax.lax.axis_index(AXIS) * count + jnp.arange(count)).astype(jnp.uint32)
+        numbers = (device_index() * count + jnp.arange(count)).astype(jnp.uint32)
         plays = jax.vmap(self._reset, (None, 0))(seed, numbers)
         step = jax.vmap(lambda play: self._step(params, floats, play))
 
@@ -109,7 +109,7 @@ class AnakinEvaluator(Evaluator):
         scores = jax.lax.while_loop(any_left, chunk if on_accelerator() else step, plays).scores
         if names := self.simulator.spec.metrics:
             scores = scores._replace(metrics=dict(zip(names, scores.metrics.T, strict=True)))
-        return jax.lax.all_gather(scores, AXIS, tiled=True)
+        return scores if is_eager() else jax.lax.all_gather(scores, AXIS, tiled=True)
 
     def _reset(self, seed: Array, number: Array) -> _Play:
         root = jax.random.fold_in(jax.random.PRNGKey(seed), STREAM)

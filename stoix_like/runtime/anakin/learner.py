@@ -34,7 +34,7 @@ class Anakin(DeviceRuntime):
     def _initial_state(self, seed: Array, hyperparams: Hyperparams) -> LearnerState:
         system = self.system.with_traced_settings(hyperparams.floats)
         key, agent_key, env_key = jax.random.split(jax.random.PRNGKey(seed), 3)
-        env_state, timestep = episodes.start(self.simulator, env_key, system.num_envs)
+        env_state, timestep = episodes.start(self.simulator.at(0.0), env_key, system.num_envs)
         memory = jax.vmap(system.blank_memory, axis_size=system.num_envs)()
         timestep = timestep._replace(observation=timestep.observation._replace(memory=memory))
         return LearnerState(*system.init(agent_key), key, env_state, timestep)
@@ -45,17 +45,20 @@ class Anakin(DeviceRuntime):
         system = self.system.with_traced_settings(hyperparams.floats)
         key, act_key, learn_key = self._keys(state.key)
         shape = (system.config.rollout_length, per_device_size(system.num_envs))
-        spares = resets.spares_for(self.simulator, act_key, *shape)
+        begun = (hyperparams.elapsed + iteration) * self.steps_per_iteration
+        spares = resets.spares_for(self.simulator.at(begun), act_key, *shape)
+        # The run's step after each of the rollout's, if anything reads it.
+        run_steps = self.simulator.schedule and begun + system.num_envs * (jnp.arange(shape[0]) + 1)
 
-        def step(carry: Tree, keys: Key) -> tuple[Tree, Rollout]:
-            now, used = carry
-            restart = resets.best(self.simulator, self.population.any, spares, used)
+        def step(carry: Tree, inputs: tuple[Key, Tree]) -> tuple[Tree, Rollout]:
+            (now, used), (keys, run_step) = carry, inputs
+            restart = resets.best(self.simulator.at(run_step), self.population.any, spares, used)
             now, transition = self._step(system, state.params, restart, now, keys)
             return (now, spares and used + now[1].last.sum(dtype=jnp.int32)), transition
 
         start = ((state.env_state, state.timestep), spares and jnp.int32(0))
         ((env_state, timestep), _), rollout = accelerator.scan(
-            accelerator.ACTING, step, start, jax.random.split(act_key, shape)
+            accelerator.ACTING, step, start, (jax.random.split(act_key, shape), run_steps)
         )
         agent = Agent(*state[:3])
         agent, metrics = self._learn(agent, rollout, recorded, learn_key, hyperparams, iteration)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stoix_like.config import catalogue
 from stoix_like.config.catalogue import Task
 from stoix_like.config.schema import ActorsConfig
-from stoix_like.core import masks, spaces
+from stoix_like.core import curriculum, masks, spaces
 from stoix_like.core.encoding import mask_width
 from stoix_like.core.environment import EnvSpec, HostTask
 from stoix_like.core.errors import TaskError, UsageError, first_line
@@ -112,6 +112,11 @@ def _try_on_host(task: HostTask, use: Use, doubts: list[str]) -> tuple[list[tria
                 " exact. If it has a generator of its own with a fixed seed, every instance plays"
                 " the same episodes, and intervals are too narrow. Draw from `self.np_random`."
             )
+        elif _ignores_schedule(task, functools.partial(call, 0), trials[0]):
+            doubts.append(
+                f"env.schedule made no difference to its first {trial.STEPS} steps. See that its"
+                " reset reads `options`, under the names that the schedule has."
+            )
         elif crowded and not play(1, lambda: call(1, "reset", 0)).is_like(trials[0]):
             doubts.append(
                 "resetting one instance changes another, so they share a device, a global variable"
@@ -127,6 +132,16 @@ def _try_on_host(task: HostTask, use: Use, doubts: list[str]) -> tuple[list[tria
     finally:
         pool.close(patient=bool(task.max_instances))
     return trials, bounds
+
+
+def _ignores_schedule(task: HostTask, call: trial.Call, with_last: trial.Trial) -> bool:
+    """Whether seed 1 is played at the run's first step as at its last, although values differ."""
+
+    def at_first(method: str, argument: object) -> tuple:
+        return call(method, (argument, 0) if method == "reset" else argument)
+
+    differ = curriculum.values_at(task.schedule, 0) != curriculum.values_at(task.schedule)
+    return differ and trial.play(task.spec, at_first, 1).is_like(with_last)
 
 
 def _shares_a_process(task: HostTask, use: Use) -> bool:

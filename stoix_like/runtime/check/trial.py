@@ -54,7 +54,7 @@ def play(spec: EnvSpec, call: Call, seed: int, between: Callable[[], object] = t
 def calls_of(simulator: Simulator) -> Call:
     """A JAX task as a `Call`. It is compiled without optimisation, which takes longer."""
     options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-    reset, step = (jax.jit(x, compiler_options=options) for x in _stable(simulator.env))
+    reset, step = (jax.jit(x, compiler_options=options) for x in _stable(simulator.nominal))
     state, key = None, np.zeros(2, np.uint32)
 
     def call(method: str, argument: Any) -> tuple:

@@ -48,6 +48,7 @@ class Assignment(NamedTuple):
     blank: Observation  # Zeros in the shape of its observations.
     position: EnvPosition  # Where the environments are to continue from.
     history: np.ndarray  # [environments, steps] the actions that led there
+    schedule_stride: int  # The run's steps for each one of its own; 0 if there is no schedule.
 
 
 def dummy_step(spec: EnvSpec, obs: Observation, extras: Tree) -> Rollout:
@@ -137,15 +138,15 @@ class Actor:
             for _ in range(self._work.rollout_length):
                 if self._stopping:
                     return
-                steps.append(self._step(params, fixed, np.uint32(step % 2**32)))
+                steps.append(self._step(params, fixed, step))
                 step += 1
             rollout, actions = jax.tree.map(lambda *each: np.stack(each), *steps)
             position = EnvPosition(self._episodes.obs, self._episode, self._episodes.score)
             self._outbox.put_nowait(Experience(rollout, actions, position, waited))
 
-    def _step(self, params: Tree, fixed: Tree, step: np.uint32) -> tuple[Rollout, np.ndarray]:
-        episodes, obs = self._episodes, self._episodes.obs
-        action, extras, memory = jax.tree.map(np.asarray, self._act(params, *fixed, step, obs))
+    def _step(self, params: Tree, fixed: Tree, step: int) -> tuple[Rollout, np.ndarray]:
+        episodes, obs, count = self._episodes, self._episodes.obs, np.uint32(step % 2**32)
+        action, extras, memory = jax.tree.map(np.asarray, self._act(params, *fixed, count, obs))
         after = episodes.step(self._all, action, memory)
         ended: Any = after.terminated | after.truncated
         flags = (ended, after.success, after.unstable)
@@ -154,13 +155,16 @@ class Actor:
         )
         if ended.any():
             self._episode = self._episode + ended
-            self._begin(np.flatnonzero(ended))
+            self._begin(np.flatnonzero(ended), step + 1)
         fields = (obs, extras, after.reward, after.terminated, after.truncated, after.obs, info)
         return Rollout._make(fields), action
 
-    def _begin(self, rows: np.ndarray) -> None:
+    def _begin(self, rows: np.ndarray, step: int | np.ndarray) -> None:
+        """Starts episodes as they would be once each environment has taken `step` steps."""
         work = self._work
-        seeds = [episode_seed(*work.key, work.numbers[x], self._episode[x]) for x in rows]
+        seeds: Any = [episode_seed(*work.key, work.numbers[x], self._episode[x]) for x in rows]
+        if work.schedule_stride:
+            seeds = np.stack(np.broadcast_arrays(seeds, step * work.schedule_stride), -1)
         self._episodes.begin(rows, seeds)
 
     def _restore(self) -> None:
@@ -170,10 +174,10 @@ class Actor:
         """
         episodes, saved, history = self._episodes, self._work.position, self._work.history
         self._episode = np.maximum(saved.episode, 0)
-        self._begin(self._all)
+        length = np.asarray(saved.obs.step_count, np.int64)
+        self._begin(self._all, self._work.first_step - length)
         if (saved.episode < 0).all():
             return
-        length = np.asarray(saved.obs.step_count)
         same = length <= history.shape[1]
         for step in range(length[same].max(initial=0)):
             if len(rows := np.flatnonzero(same & (step < length))) and not self._stopping:
@@ -190,4 +194,4 @@ class Actor:
                 " from an unbroken one."
             )
             self._episode = self._episode + ~same
-            self._begin(np.flatnonzero(~same))
+            self._begin(np.flatnonzero(~same), self._work.first_step)

@@ -51,16 +51,17 @@ class HostEpisodes:
         self._paths = [path for path, _ in spaces.parts(spec.observations)]
         self.obs, self.score = blank, np.zeros(len(blank.step_count), np.float32)
         self._tallies = task_metrics.blank(spec.metrics, len(self.score))
+        self._success = np.full(len(self.score), -1, np.float32)  # The best of each episode.
 
     @property
     def metrics(self) -> np.ndarray | None:
         """The task's own metrics [B, M] over each episode so far, or None if it has none."""
         return task_metrics.totals(self._tallies) if self._spec.metrics else None
 
-    def begin(self, numbers: np.ndarray, seeds: Sequence[int]) -> None:
-        """Resets the environments with these numbers [N], each with its own seed."""
+    def begin(self, numbers: np.ndarray, seeds: Sequence) -> None:
+        """Resets the environments with these numbers [N], with seeds as `EnvGroup.call` takes."""
         _, mask, *parts = self._call("reset", numbers, seeds)
-        self._tallies[numbers] = 0
+        self._tallies[numbers], self._success[numbers] = 0, -1
         first = self._encoded(parts, mask, np.zeros(len(numbers), np.int32))
         first = first._replace(memory=_take(self._blank_memory, numbers))
         self._update(numbers, first, np.zeros(len(numbers), np.float32))
@@ -76,6 +77,8 @@ class HostEpisodes:
             each = np.fromiter((_take(played, x) for x in range(len(numbers))), object)
         scalars, mask, *parts = self._call("step", numbers, each)
         reward, terminated, truncated, success = scalars[:, :4].T
+        if self._spec.success == "any":
+            self._success[numbers] = success = np.maximum(success, self._success[numbers])
         if metrics := self._spec.metrics:
             tallies = self._tallies[numbers]
             self._tallies[numbers] = task_metrics.added(metrics, tallies, scalars[:, 4:])

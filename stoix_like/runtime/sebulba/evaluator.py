@@ -14,7 +14,7 @@ from jax.stages import Compiled, Lowered
 from stoix_like.config.schema import ActorsConfig
 from stoix_like.core.environment import HostTask
 from stoix_like.core.types import Observation, Tree
-from stoix_like.platform import hosts
+from stoix_like.platform import debugging, hosts
 from stoix_like.platform.signals import in_background
 from stoix_like.runtime.evaluator import STREAM, EpisodeScores, Evaluator, Frame, Transitions, Video
 from stoix_like.runtime.population import Floats
@@ -43,7 +43,8 @@ class SebulbaEvaluator(Evaluator):
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._device), abstract_params
         )
         floats, numbers = self.player.traced_settings, np.zeros(SLOTS, np.uint32)
-        return jax.jit(self._act).lower(params, floats, np.uint32(0), numbers, self._blank)
+        inputs = (params, floats, np.uint32(0), numbers, self._blank)
+        return debugging.traced(jax.jit(self._act), *inputs).lower()
 
     def run(self, program: Compiled, params: Tree, seed: Tree) -> EpisodeScores:
         """Plays the episodes in a thread, while this one watches for a task that hangs.

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from stoix_like.core.held_noise import held_key
 from stoix_like.core.recordings import SequenceBatch
 from stoix_like.core.system import Mode
 from stoix_like.core.types import Agent, Key, LearnerState, Observation, Rollout, TimeStep, Tree
-from stoix_like.platform import hosts, placement
+from stoix_like.platform import debugging, hosts, placement
 from stoix_like.platform.placement import REPLICATED
 from stoix_like.platform.signals import Interrupted
 from stoix_like.runtime.base import Check, Hyperparams, MetricHistory, Runtime, Say, no_op
@@ -94,18 +94,20 @@ class Sebulba(Runtime):
     def lower_init(self) -> Lowered:
         """The program that makes the learner's part of the initial state."""
         init = jax.jit(self._init, out_shardings=self._shardings)
-        return init.lower(np.uint32(0), self.hyperparams)
+        return debugging.traced(init, np.uint32(0), self.hyperparams).lower()
 
     def trace_advance(self) -> Traced:
         """One iteration of the learner. The parameters are not donated, as the actors use them."""
-        (recorded, split), rest = self._dataset_input, self._specs._replace(params=None)
+        learner = (self._learner.params, self._learner._replace(params=None))
+        inputs = (self._abstract_rollout(), self._dataset_input[0], self.hyperparams, np.int32(0))
+        return debugging.traced(self._jitted(), *learner, *inputs)
+
+    def _jitted(self) -> Callable:
+        split, rest = self._dataset_input[1], self._specs._replace(params=None)
         inputs = (REPLICATED, rest, _BY_ENVIRONMENT, split, REPLICATED, REPLICATED)
         outputs = (self._specs, REPLICATED)
         iterate = placement.on_each_device(self._iterate, self.mesh, inputs, outputs)
-        program = jax.jit(iterate, donate_argnums=1, out_shardings=(self._shardings, None))
-        learner = (self._learner.params, self._learner._replace(params=None))
-        rollout = self._abstract_rollout()
-        return program.trace(*learner, rollout, recorded, self.hyperparams, np.int32(0))
+        return jax.jit(iterate, donate_argnums=1, out_shardings=(self._shardings, None))
 
     def init(self, program: Compiled, seed: Tree) -> LearnerState:
         """Makes the learner's state, and adds that of actors that have not started yet."""
@@ -165,6 +167,7 @@ class Sebulba(Runtime):
         history: list[dict[str, Any]] = []
         if not self._actors:
             self._start_actors(state, first)
+        call = debugging.locating_nans(program, self._jitted)
         hyperparams, first = self._from_iteration(first)
         hyperparams = jax.device_put(hyperparams, placement.replicated(self.mesh))
         for iteration in range(first, first + count):
@@ -183,7 +186,7 @@ class Sebulba(Runtime):
             rollout = self._with_other_processes(experience.rollout)
             recorded, waits = self.prefetcher.take() if self.prefetcher else (None, {})
             inputs = (rollout, recorded, hyperparams, np.int32(iteration))
-            after, metrics = program(state.params, rest, *inputs)
+            after, metrics = call(state.params, rest, *inputs)
             state = _next_state(state, after, experience)
             waits |= {"time/actor_wait_s": experience.waited, "time/learner_wait_s": waited}
             values = np.asarray(metrics.values)
@@ -224,8 +227,9 @@ class Sebulba(Runtime):
         position = EnvPosition(state.timestep.observation, saved.episode, saved.score)
         # After an iteration the position is that of this process's environments alone.
         places = rows - self._own[0] * (len(saved.episode) < self.system.num_envs)
+        stride = self.system.num_envs if self.task.schedule else 0
         blank, history = jax.tree.map(lambda x: x[rows], (self._blank, saved.actions))
-        own = (blank, jax.tree.map(lambda x: x[places], position), history)
+        own = (blank, jax.tree.map(lambda x: x[places], position), history, stride)
         numbers = rows.astype(np.uint32)
         return Assignment(self.task.spec, numbers, saved.key, first * length, length, *own)
 

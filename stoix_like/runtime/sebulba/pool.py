@@ -57,7 +57,9 @@ class Pool:
         width = mask_width(spec)
         other_masks = width > 0 and spec.masked is not None
         masking = (spec.actions, width, other_masks)
-        self._recipe = worker.EnvRecipe(task.make, parts, *masking, dict(spec.metrics))
+        self._recipe = worker.EnvRecipe(
+            task.make, parts, *masking, dict(spec.metrics), task.schedule
+        )
         self._group, self._count = worker.EnvGroup(self._recipe, self._pulse), workers
         self._workers: list[_Worker] = []
         self._starting, self._closed = threading.Lock(), False

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoix_like.core import masks, spaces, task_metrics
+from stoix_like.core import curriculum, masks, spaces, task_metrics
 from stoix_like.core.errors import UsageError
 
 PULSE_SECONDS = 0.05  # The least time between a worker's signs of life.
@@ -33,6 +33,7 @@ class EnvRecipe(NamedTuple):
     mask_width: int  # 0 if no mask is applied.
     other_masks: bool  # Whether to look for a mask that the outcome lacks.
     metrics: dict[str, str]  # As in `EnvSpec`.
+    schedule: curriculum.Schedule
 
 
 class Failure(NamedTuple):
@@ -51,6 +52,8 @@ class EnvGroup:
 
     def call(self, method: str, numbers: Sequence[int], arguments: Sequence) -> list[np.ndarray]:
         """Calls `reset` or `step` on N environments, each with its own seed or action.
+
+        A seed may come in a pair with the run's step. Without one a schedule has its last values.
 
         Returns:
             An array [N, 4 + M] of reward, terminated, truncated, success (-1 if not reported) and
@@ -93,7 +96,12 @@ class EnvGroup:
 
     def _outcome(self, method: str, number: int, argument: Any) -> tuple:
         env, recipe = self._env(number), self._recipe
-        *outcome, mask, success, report = (*getattr(env, method)(argument), None)[:7]
+        arguments = [argument]
+        if method == "reset" and recipe.schedule:
+            seed, *step = np.atleast_1d(argument)
+            options = curriculum.values_at(recipe.schedule, *step)
+            arguments = [seed, {name: float(x) for name, x in options.items()}]
+        *outcome, mask, success, report = (*getattr(env, method)(*arguments), None)[:7]
         own = task_metrics.read(recipe.metrics, report) if recipe.metrics else ()
         if mask is None and recipe.other_masks and hasattr(env, "other_mask"):
             mask = env.other_mask()
