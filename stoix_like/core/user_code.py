@@ -1,13 +1,20 @@
 """How a user's own classes and functions are named in files, and found again.
 
 A name is MODULE:ATTRIBUTE. Importing a module runs it, so a name that comes from a file must pass
-`require_allowed` before it goes to `find`.
+`require_allowed` before it goes to `find`. A run records the `versions` of its modules, so that a
+later change to them can be told.
 """
 
+import ast
+import contextlib
+import functools
+import hashlib
 import importlib
+import importlib.util
 import os
+import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +23,9 @@ from typing import Any
 from stoix_like.core.errors import UsageError, first_line
 
 _registered: dict[str, Any] = {}
+_OURS = ("stoix_like", "systems")
+_INSTALLED = {"site-packages", "dist-packages"}
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def qualified(thing: Any) -> str:
@@ -90,3 +100,74 @@ def require_allowed(names: Iterable[str | None], allowed: Collection[str], where
             f"{where} needs code from {', '.join(modules)}, and importing a module runs it."
             f" If you trust that code, add allow={','.join(sorted({*modules, *allowed}))}"
         )
+
+
+def modules_in(names: Iterable[str | None]) -> set[str]:
+    """The modules of those names that are of the form MODULE:ATTRIBUTE."""
+    return {name.partition(":")[0] for name in names if name and ":" in name}
+
+
+def versions(modules: Iterable[str]) -> dict[str, str]:
+    """A hash of the source of each of these modules, and of the user's own that they import.
+
+    Nothing is imported. Comments, docstrings and layout do not count. Imports lead into an
+    installed package only if one of `modules` is in it. A module without source is left out.
+    """
+    pending = set(modules)
+    packages, seen, found = {name.partition(".")[0] for name in pending}, set(), {}
+    while pending:
+        seen.add(module := pending.pop())
+        package, file = module.partition(".")[0], _source_file(module)
+        if file and (package in packages or not _INSTALLED & set(file.parts)):
+            with contextlib.suppress(OSError):
+                found[module], imports = _read(file.read_bytes(), module, file.stem == "__init__")
+                pending |= imports - seen
+        pending |= {module.rpartition(".")[0]} - seen  # Importing it runs its package too.
+    return dict(sorted(found.items()))
+
+
+def _source_file(module: str) -> Path | None:
+    """The file that `imported` would run, unless it is Python's or this project's."""
+    top, *rest = parts = module.split(".")
+    if not all(re.fullmatch(r"[\w-]+", x) for x in parts) or top in (
+        *_OURS,
+        *sys.stdlib_module_names,
+    ):
+        return None
+    try:
+        spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [os.getcwd()])
+    except (ImportError, ValueError):  # It was made in memory, as a notebook's is.
+        return None
+    if not spec:
+        return None
+    inside = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()]
+    files = [x for path in inside for x in (path / "__init__.py", Path(f"{path}.py"))]
+    files = files if rest else [Path(spec.origin or "")]
+    return next((file for file in files if file.suffix == ".py" and file.is_file()), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(source: bytes, module: str, is_package: bool) -> tuple[str, frozenset[str]]:
+    """The hash of a module's source, and the names in it that may be of modules that it uses."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # As in the middle of an edit.
+        return hashlib.sha256(source).hexdigest()[:16], frozenset()
+    for node in ast.walk(tree):
+        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    package = module if is_package else module.rpartition(".")[0]
+    version = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+    return version, frozenset(name for node in ast.walk(tree) for name in _named(node, package))
+
+
+def _named(node: ast.AST, package: str) -> Iterator[str]:
+    """The modules in an import, or in text such as the entry point of a Gymnasium task."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        with contextlib.suppress(ImportError):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield from re.findall(r"\A([\w.]+):\w+\Z", node.value)

@@ -15,6 +15,7 @@ from typing import Any
 
 import stoix_like
 from stoix_like.config.catalogue import SUITES, system_name
+from stoix_like.core import user_code
 from stoix_like.experiment.build import Experiment
 from stoix_like.platform import hosts
 from stoix_like.storage.run_directory import RunDirectory
@@ -28,7 +29,7 @@ def read(directory: RunDirectory) -> dict[str, Any]:
 
 
 def provenance(experiment: Experiment, command: Sequence[str]) -> dict[str, Any]:
-    """The command, the commit, the versions, the devices and the task, without any path."""
+    """The command, the commit, the versions, the devices, the task and the user's code. No path."""
     versions = {"python": platform.python_version(), "stoix-like": stoix_like.__version__}
     task, devices = experiment.task, experiment.devices
     for package in (*_PACKAGES, *(x for suite in SUITES.values() for x in suite.packages)):
@@ -52,6 +53,7 @@ def provenance(experiment: Experiment, command: Sequence[str]) -> dict[str, Any]
             "sticky_actions": spec.sticky_actions,
             "critic_only": spec.critic_only,
         },
+        **_code(experiment),
     }
 
 
@@ -62,6 +64,16 @@ def peak_memory(devices: Sequence[Any]) -> dict[str, int]:
     if on_device := max((d.memory_stats() or {}).get("peak_bytes_in_use", 0) for d in devices):
         peaks["peak_device_memory_mb"] = on_device
     return {name: round(size / 1e6) for name, size in peaks.items()}
+
+
+def _code(experiment: Experiment) -> dict[str, list[dict[str, str]]]:
+    """Each version of the user's modules with which the run has trained, if it has any."""
+    if not (present := user_code.versions(experiment.user_modules)):
+        return {}
+    folder = experiment.config.run_dir
+    info = (RunDirectory.at(folder).read_info() if folder else None) or {}
+    earlier = info.get("code", []) if info.get("step") else []
+    return {"code": [*(code for code in earlier if code != present), present]}
 
 
 def _without_folders(argument: str) -> str:

@@ -15,6 +15,7 @@ from stoix_like.report import selection, statistics
 from stoix_like.report.results import Result, grouped
 from stoix_like.report.selection import Candidate
 from stoix_like.report.statistics import Estimate
+from stoix_like.report.versions import Versions
 
 AGGREGATES = {"IQM": statistics.iqm, "Median": statistics.median, "Mean": statistics.mean}
 
@@ -66,20 +67,28 @@ def checked_bounds(given: Mapping[str, Any], envs: Sequence[str]) -> dict[str, l
 class Analysis:
     """Compares systems across tasks, each with the settings selected for it on each task.
 
-    `scores` has each system's normalised scores: an array [seeds] for each task in `shared`.
+    `scores` has each system's normalised scores: an array [seeds] for each task in `shared`. A
+    system here is any column, be it a variant or a baseline. `names` has what to call each task.
     """
 
-    def __init__(self, results: Sequence[Result], bounds: Mapping[str, Sequence[float]]) -> None:
-        self.results = results
+    def __init__(
+        self,
+        results: Sequence[Result],
+        bounds: Mapping[str, Sequence[float]],
+        names: Mapping[str, str],
+    ) -> None:
+        self.results, self.names, self.versions = results, names, Versions(results)
         self.ranking = selection.ranked([x for x in results if x.system != "?"])
-        self.systems = sorted({system for system, _ in self.ranking})
+        columns = sorted({(x.imported, x.place, x.system) for x in results if x.system != "?"})
+        self.systems = list(dict.fromkeys(system for *_, system in columns))
+        self.baselines = [system for imported, _, system in columns if imported]
         self.envs = sorted({env for _, env in self.ranking})
         by_env = grouped(results, lambda result: result.env)
         given = {x.env: bounds.get(x.env) or bounds.get(x.env_id) for x in results}
         self.scales = {env: scale_of(by_env[env], given[env]) for env in self.envs}
         normalised = {key: self._normalised(best) for key, (best, *_) in self.ranking.items()}
         present = {key for key, scores in normalised.items() if len(scores)}
-        compared = sorted({system for system, _ in present})
+        compared = [x for x in self.systems if any((x, env) in present for env in self.envs)]
         # Systems are compared only on the tasks that all of them have results for.
         self.shared = [env for env in self.envs if all((x, env) in present for x in compared)]
         compared = compared if self.shared else []
@@ -89,6 +98,10 @@ class Analysis:
         """Whether this seed ran with the best settings of its system on its task."""
         best = self.ranking.get((result.system, result.env), [None])[0]
         return best is not None and best.score is not None and best.first.label == result.label
+
+    def best_of(self, system: str, envs: Sequence[str]) -> int:
+        """The most settings among which the system's were selected, on any of these tasks."""
+        return max((len(self.ranking.get((system, env), ())) for env in envs), default=0)
 
     @functools.cached_property
     def aggregates(self) -> dict[str, dict[str, Estimate]]:
@@ -105,11 +118,12 @@ class Analysis:
 
     @functools.cached_property
     def improvements(self) -> dict[tuple[str, str], Estimate]:
-        """The probability of improvement for each pair of systems, the higher IQM first."""
+        """The probability of improvement for each pair but two baselines, the higher IQM first."""
         order = sorted(self.scores, key=lambda system: -statistics.iqm(self.scores[system]))
         return {
             (x, y): statistics.estimate(statistics.improvement, self.scores[x], self.scores[y])
             for x, y in itertools.combinations(order, 2)
+            if not (x in self.baselines and y in self.baselines)
         }
 
     def _estimates(self, statistic: Callable[..., np.ndarray]) -> dict[str, Estimate]:

@@ -40,7 +40,8 @@ def diagnose(result: Result) -> list[Finding]:
     """The findings for one member. Only those that finished or diverged are examined."""
     if result.status == "diverged":
         return [_divergence(result)]
-    checks = (_check_returns, _check_kls, _check_duals) if result.score is not None else ()
+    has_log = result.score is not None and not result.imported
+    checks = (_check_returns, _check_kls, _check_duals) if has_log else ()
     return [finding for check in checks for finding in check(result)]
 
 
@@ -66,12 +67,12 @@ def _check_returns(result: Result) -> Iterator[Finding]:
             f"The run is too short to tell if it learnt: its return was at best {peak:.4g}, and it"
             " logged too few training episodes to compare that with."
         )
-        yield Finding("too_short", result.step, message, _scaled(result, "total_steps", 4))
+        yield Finding("too_short", result.step, message, _longer(result))
     elif is_flat:
         message = f"The return began at {start:.4g}, and was at best {peak:.4g}."
         rate = result.config["system.learning_rate"]
         advice = {"system.learning_rate": 1e-3} if not 1e-4 <= rate <= 1e-2 else {}
-        advice = advice or _scaled(result, "total_steps", 4)
+        advice = advice or _longer(result)
         yield Finding("no_learning", result.step, message, advice)
     elif peak - start > margin and peak - returns[-1] > COLLAPSE * (peak - start):
         step = int(steps[returns.index(peak)])
@@ -106,6 +107,12 @@ def _check_duals(result: Result) -> Iterator[Finding]:
 
 def _at_floor(result: Result, name: str) -> bool:
     return statistics.median(_column(result, name) or [1]) < DUAL_FLOOR
+
+
+def _longer(result: Result) -> dict[str, Any]:
+    """Advice to raise the budget that ended the run."""
+    out_of_time = result.config.get("max_seconds") and result.step < result.config["total_steps"]
+    return _scaled(result, "max_seconds" if out_of_time else "total_steps", 4)
 
 
 def _faster_duals(result: Result) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from stoix_like.core.system import SystemConfig
 from stoix_like.report.results import ARGUMENTS, Result, by_settings, grouped, in_words
 
 _INCIDENTAL = settings_with(RunConfig(system=SystemConfig()), "defines_method", False)
-_NOT_METHOD = (*(f"{key}." for key in _INCIDENTAL), ARGUMENTS)
+_NOT_METHOD = tuple(f"{key}." for key in _INCIDENTAL)
 
 
 def distinguished(results: Sequence[Result]) -> tuple[list[Result], list[str]]:
@@ -27,10 +27,11 @@ def distinguished(results: Sequence[Result]) -> tuple[list[Result], list[str]]:
     for own in grouped(_with_tasks(results), _identity).values():
         first, *repeats = sorted(own, key=_merit, reverse=True)
         kept.append(first)
-        notes += [(repeat.run, first.run) for repeat in repeats]
+        notes += [(x.run, first.run, x.code[:1] != first.code[:1]) for x in repeats]
     said = [
         f"{repeat.name} repeats the settings and the seed of {first.name}, so they count once."
-        for repeat, first in dict.fromkeys(notes)
+        + f" Their code differs, and the score is that of {first.name}." * differs
+        for repeat, first, differs in dict.fromkeys(notes)
     ]
     said += dict.fromkeys(note for result in kept for note in result.notes)
     return sorted(_with_differences(kept), key=_order), said
@@ -69,7 +70,9 @@ def _method(result: Result) -> dict[str, Any]:
     config = _defaults(result.config["system.name"]) | result.config
     if not config.get("system.anneal") or config["anneal_steps"] == config["total_steps"]:
         config["anneal_steps"] = None
-    return {key: x for key, x in config.items() if not f"{key}.".startswith(_NOT_METHOD)}
+    of_task = {ARGUMENTS + name for name in result.arguments}
+    kept = (key for key in config if key not in of_task and not f"{key}.".startswith(_NOT_METHOD))
+    return {key: config[key] for key in kept}
 
 
 @functools.cache
@@ -86,7 +89,7 @@ def _defaults(system: str) -> dict[str, Any]:
 def _identity(result: Result) -> Any:
     """Equal for a run and its copy, and for two runs of one method with one seed."""
     if not result.config:
-        return result.run, result.member
+        return result.system, result.run, result.member
     return result.system, result.env, result.seed, _text(_method(result))
 
 

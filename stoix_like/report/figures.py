@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -18,6 +19,8 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 DASHES = ("-", "--", "-.", ":")
 LEGEND: Any = "outside upper center"
 MAX_PANELS = 60
+LETTERS_PER_INCH = 12.5
+LABEL_LETTERS = 36  # A longer name takes several lines.
 MAX_RIVALS = 12  # How many settings that were not selected are drawn, faintly, for a system.
 STYLE = {
     "text.parse_math": False,
@@ -68,7 +71,8 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
     figure = Figure(figsize=(width, row_height * rows + 0.5))
     handles = {}
     for number, env in enumerate(envs, 1):
-        axes = figure.add_subplot(rows, columns, number, title=env, xlabel=unit)
+        title = textwrap.fill(analysis.names[env], int(9 * width / columns))
+        axes = figure.add_subplot(rows, columns, number, title=title, xlabel=unit)
         for system in analysis.systems:
             style = _style(analysis, system)
             candidates = analysis.ranking.get((system, env), [])
@@ -77,17 +81,19 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
                     axes.plot(curve[0], curve[1].value, **style, linewidth=0.6, alpha=0.35)
                 elif curve:
                     handles[system] = _band(axes, *curve, style)
+                elif system in analysis.baselines and candidate.score is not None:
+                    line = axes.axhline(candidate.score, **style, linewidth=1.2)
+                    handles.setdefault(system, line)
         if not axes.lines:
             axes.text(0.5, 0.5, "no evaluations", ha="center", c="0.4", transform=axes.transAxes)
         axes.set(xlim=(0, None), ylabel="return" if (number - 1) % columns == 0 else None)
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5))
-    if handles:
-        figure.legend(handles.values(), handles, loc=LEGEND, ncols=min(len(handles), 6))
+    _legend(figure, {system: handles[system] for system in analysis.systems if system in handles})
     return figure
 
 
 def _aggregates(analysis: Analysis) -> Figure:
-    figure = Figure(figsize=(9.9, 1.0 + 0.32 * len(analysis.scores)))
+    figure = Figure(figsize=(9.9, 1.0 + _row_height(analysis.scores) * len(analysis.scores)))
     panels = figure.subplots(1, len(analysis.aggregates), sharey=True)
     for axes, (name, estimates) in zip(panels, analysis.aggregates.items(), strict=True):
         _intervals(axes, estimates, [_style(analysis, system)["color"] for system in estimates])
@@ -98,20 +104,47 @@ def _aggregates(analysis: Analysis) -> Figure:
 def _profiles(analysis: Analysis) -> Figure:
     figure, (thresholds, profiles) = Figure(figsize=(5.5, 3.4)), analysis.profiles
     axes = figure.add_subplot(xlabel="normalised score", ylabel="share of runs above it")
-    lines = [_band(axes, thresholds, x, _style(analysis, system)) for system, x in profiles.items()]
+    lines = {
+        name: _band(axes, thresholds, x, _style(analysis, name)) for name, x in profiles.items()
+    }
     axes.set(xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
-    figure.legend(lines, profiles, loc=LEGEND, ncols=min(len(lines), 4))
+    _legend(figure, lines)
     return figure
 
 
 def _improvement(analysis: Analysis) -> Figure:
     pairs = analysis.improvements
-    figure = Figure(figsize=(5.5, 0.9 + 0.32 * len(pairs)))
-    axes = figure.add_subplot(xlabel="probability of improvement", xlim=(-0.02, 1.02))
     estimates = {f"{x} over {y}": estimate for (x, y), estimate in pairs.items()}
+    labels = min(max(map(len, estimates)), LABEL_LETTERS) / LETTERS_PER_INCH
+    figure = Figure(figsize=(max(5.5, 3.5 + labels), 0.9 + _row_height(estimates) * len(pairs)))
+    axes = figure.add_subplot(xlabel="probability of improvement", xlim=(-0.02, 1.02))
     _intervals(axes, estimates, [_style(analysis, first)["color"] for first, _ in pairs])
     axes.axvline(0.5, color="0.4", linewidth=0.8, linestyle=":")
     return figure
+
+
+def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
+    """Puts a legend above the panels, in as many columns as fit, and makes room for its rows."""
+    if not lines:
+        return
+    (width, height), labels = figure.get_size_inches(), list(map(_wrapped, lines))
+    for columns in range(min(len(lines), 6), 0, -1):
+        legend = figure.legend(lines.values(), [""] * len(lines), loc=LEGEND, ncols=columns)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(label)  # Matplotlib may drop an entry whose label starts with `_`.
+        box = legend.get_window_extent()
+        if columns == 1 or box.width <= 0.98 * width * figure.dpi:
+            break
+        legend.remove()
+    figure.set_figheight(height + max(0, box.height / figure.dpi - 0.3))
+
+
+def _wrapped(name: str) -> str:
+    return textwrap.fill(name, LABEL_LETTERS, break_on_hyphens=False)
+
+
+def _row_height(names: Iterable[str]) -> float:
+    return 0.32 + 0.15 * max(_wrapped(name).count("\n") for name in names)
 
 
 def _band(axes: Axes, xs: Any, estimate: Estimate, style: dict[str, Any]) -> Any:
@@ -127,7 +160,7 @@ def _intervals(axes: Axes, estimates: Mapping[str, Estimate], colours: list[str]
         ends = [x.low, x.high]
         axes.plot(ends, [row, row], color=colour, linewidth=9, alpha=0.45, solid_capstyle="butt")
         axes.plot([x.value], [row], "|", color=colour, markersize=13, markeredgewidth=2.5)
-    axes.set_yticks(range(len(estimates)), list(estimates))
+    axes.set_yticks(range(len(estimates)), list(map(_wrapped, estimates)))
     axes.set_ylim(len(estimates) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
 

@@ -9,7 +9,7 @@ from typing import Any
 from stoix_like.report import diagnosis, figures, selection, statistics, tables
 from stoix_like.report.analysis import Analysis
 from stoix_like.report.figures import Picture
-from stoix_like.report.results import Result, in_words
+from stoix_like.report.results import grouped, in_words
 from stoix_like.report.tables import Cell, Rows
 
 MAX_ROWS = 500  # The most rows in a table of the page. scores.csv has them all.
@@ -37,7 +37,7 @@ PICTURES = {
     "curves_steps": (
         "Learning curves, by steps",
         "The IQM over seeds of the evaluations during training. Faint lines are settings that were"
-        " not selected.",
+        " not selected. A baseline without a curve is a level line.",
     ),
     "curves_time": (
         "Learning curves, by wall time",
@@ -56,11 +56,12 @@ def render(
         *(_paragraph(note, True) for note in notes[:MAX_NOTES]),
         *_section("Final returns", _about_returns(analysis)),
         _table(["Task", *analysis.systems], ([name, *row] for name, row in returns.items())),
+        *(_paragraph(f"{mark} {text}".strip()) for mark, text in tables.remarks(analysis, returns)),
         *(part for name in pictures for part in _figure(name, pictures[name])),
         *_task_metrics(analysis),
         *_settings(analysis),
-        *_absent(analysis.results),
-        *_findings(analysis.results),
+        *_absent(analysis),
+        *_findings(analysis),
         *_normalisation(analysis),
     ]
     return (
@@ -85,7 +86,7 @@ def _opening(analysis: Analysis) -> Iterator[str]:
     )
     if absent := [f"{n:,} {status}" for status, n in counts.items() if status != "finished"]:
         yield _paragraph(f"Runs without a score: {', '.join(absent)}. They are listed below.", True)
-    if left_out := [env for env in analysis.envs if env not in analysis.shared]:
+    if left_out := [analysis.names[env] for env in analysis.envs if env not in analysis.shared]:
         text = f"Not pooled, as some system has no result there: {', '.join(left_out)}."
         yield _paragraph(text, True)
     if len(analysis.envs) > figures.MAX_PANELS:
@@ -93,10 +94,16 @@ def _opening(analysis: Analysis) -> Iterator[str]:
 
 
 def _about_returns(analysis: Analysis) -> str:
-    scored = [x for x in analysis.results if x.score is not None]
+    scored = [x for x in analysis.results if x.score is not None and not x.imported]
     kinds = {True: "a final evaluation on a fresh seed", False: "its last evaluation in training"}
     sources = sorted({f"{kinds[x.fresh]} ({x.episodes:,} episodes)" for x in scored})
     source = f" A run's score is the mean return in {', or '.join(sources)}." if scored else ""
+    if early := sorted(x.step for x in scored if x.step < x.config["total_steps"]):
+        span = f"{early[0]:,} to {early[-1]:,}" if early[0] < early[-1] else f"{early[0]:,}"
+        source += f" {len(early):,} of the runs ended before total_steps, at step {span}."
+    imported = grouped((x for x in analysis.results if x.imported), lambda x: x.run.name)
+    for file, seeds in imported.items():
+        source += f" Imported from {file}: {', '.join(dict.fromkeys(x.system for x in seeds))}."
     return "The interquartile mean (IQM) over the seeds that finished." + source
 
 
@@ -117,28 +124,30 @@ def _settings(analysis: Analysis) -> Iterator[str]:
     for system, env in sorted(analysis.ranking, key=lambda pair: pair[::-1]):
         for rank, x in enumerate(analysis.ranking[system, env]):
             score = Cell("none" if x.score is None else tables.number(x.score), best=not rank)
-            rows.append([env, system, x.first.label, score, f"{len(x.scores)} of {len(x.results)}"])
+            seeds = f"{len(x.scores)} of {len(x.results)}"
+            rows.append([analysis.names[env], system, x.first.label, score, seeds])
     yield _table(["Task", "System", "Settings", "IQM", "Seeds"], rows)
 
 
-def _absent(results: Sequence[Result]) -> Iterator[str]:
+def _absent(analysis: Analysis) -> Iterator[str]:
     """The section on runs without a score, if there are any."""
     seeds = collections.defaultdict(list)
-    for x in (x for x in results if x.score is None):
+    for x in (x for x in analysis.results if x.score is None):
         cause = f"{x.cause} at step {x.step:,}" if x.status == "diverged" else x.cause
-        seeds[x.env, x.system, x.label, x.status, cause].append(str(x.seed))
+        seeds[analysis.names[x.env], x.system, x.label, x.status, cause].append(str(x.seed))
     if seeds:
         about = "A seed that diverged counts as 0 in normalised scores. The others are left out."
         yield from _section("Failed and missing runs", about)
         yield _seed_table(seeds, "Status", "Cause")
 
 
-def _findings(results: Sequence[Result]) -> Iterator[str]:
+def _findings(analysis: Analysis) -> Iterator[str]:
     seeds = collections.defaultdict(dict)  # type: ignore[var-annotated]
-    for x in results:
+    for x in analysis.results:
         for found in diagnosis.diagnose(x):
             sign = found.kind.replace("_", " ").replace("kl", "KL")
-            seeds[x.env, x.system, x.label, sign, in_words(found.advice)][str(x.seed)] = None
+            key = (analysis.names[x.env], x.system, x.label, sign, in_words(found.advice))
+            seeds[key][str(x.seed)] = None
     if seeds:
         yield from _section("Diagnosis", "Signs of trouble, by rules of thumb.")
         yield _seed_table(seeds, "Sign", "Try")
@@ -160,7 +169,7 @@ def _normalisation(analysis: Analysis) -> Iterator[str]:
     rows = []
     for env, (low, high, source) in analysis.scales.items():
         bounds = [Cell(tables.number(low)), Cell(tables.number(high))]
-        rows.append([env, *bounds, source])
+        rows.append([analysis.names[env], *bounds, source])
     yield _table(["Task", "Low", "High", "Source"], rows)
 
 
@@ -194,4 +203,4 @@ def _cell(x: str | Cell) -> str:
     if isinstance(x, str):
         return f"<td>{html.escape(x)}</td>"
     value, seeds = f"<b>{x.value}</b>" if x.best else x.value, x.seeds and f"<br>{x.seeds}"
-    return f'<td class="number">{value} <small>{x.interval}{seeds}</small></td>'
+    return f'<td class="number">{value}{x.marks} <small>{x.interval}{seeds}</small></td>'

@@ -63,11 +63,16 @@ def to_json(results: Sequence[Result], root: Path, spellings: Mapping[str, str])
 
     def described(candidate: Candidate) -> dict[str, Any]:
         scored = [x for x in candidate.results if x.score is not None]
+        by_run = grouped(scored or candidate.results, lambda x: x.run.relative_to(root).as_posix())
+        runs = [
+            {"run": run, "members": [x.member for x in own if x.score is not None]}
+            for run, own in by_run.items()
+        ]
         return {
             "settings": candidate.first.settings,
             "score": candidate.score,
-            "run": candidate.first.run.relative_to(root).as_posix(),
-            "members": [x.member for x in scored],
+            **runs[0],
+            **({"runs": runs} if runs[1:] else {}),
             "seeds": [x.seed for x in scored],
             "scores": [x.score for x in scored],
             "seeds_without_score": [x.seed for x in candidate.results if x.score is None],
@@ -81,6 +86,7 @@ def to_json(results: Sequence[Result], root: Path, spellings: Mapping[str, str])
             "env": spellings.get(env_id, env_id),
             "env_id": env_id,
         }
+        identity |= {"variant_of": best.first.variant_of} if best.first.variant_of else {}
         identity |= {"env_kwargs": best.first.arguments} if env != env_id else {}
         if best.score is None:
             missing.append(identity | {"cause": best.first.cause})

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from stoix_like.config import catalogue, population
+from stoix_like.core import user_code
 from stoix_like.core.system import Mode
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
 from stoix_like.platform import compilation, patches
 from stoix_like.policies.readers.settings import saved_settings
+from stoix_like.report import results
 from stoix_like.runtime.evaluator import EpisodeScores
 from stoix_like.storage import checkpoints, files
 from stoix_like.storage.run_directory import RunDirectory
@@ -33,9 +35,10 @@ def evaluate(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> di
     `settings` are those of the evaluation job, and `allowed` names the user's modules that may be
     imported.
     """
-    members = population.members_in(saved_settings(run).values or {})
-    diverged = {x["member"] for x in (run.read_info() or {})["diverged"]}
+    saved, info = saved_settings(run).values or {}, run.read_info() or {}
+    members, diverged = population.members_in(saved), {x["member"] for x in info["diverged"]}
     living = [index for index in range(len(members)) if index not in diverged]
+    code = user_code.versions(results.modules_of(saved, info))
     if run.member(0).path.exists():
         played = {index: next(_play(run.member(index), settings, allowed)) for index in living}
     else:
@@ -50,6 +53,7 @@ def evaluate(run: RunDirectory, settings: Mapping, allowed: Sequence[str]) -> di
             facts = {"mean_return": mean, **rate, **own, "returns": scores.returns.tolist()}
             entries.append(who | facts)
     protocol = {key: settings[key] for key in ("episodes", "greedy", "search")}
+    protocol |= {"code": [code]} if code else {}
     return {"format_version": files.FORMAT_VERSION, **protocol, "members": entries}
 
 

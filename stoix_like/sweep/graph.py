@@ -58,6 +58,12 @@ class Graph:
         """Identifies the plan: two sweep files that mean the same have the same hash."""
         return digest([job.fingerprint for job in self.jobs])
 
+    def with_report(self, settings: Mapping[str, Any]) -> "Graph":
+        """The graph with more settings for its last job, which writes the report."""
+        *others, report = self.jobs
+        report = dataclasses.replace(report, settings=report.settings | dict(settings))
+        return dataclasses.replace(self, jobs=[*others, report])
+
     def to_json(self, hashes: Mapping[str, str | None], statuses: Mapping[str, str]) -> dict:
         """The content of plan.json, given the files' hashes and the jobs' statuses so far."""
 

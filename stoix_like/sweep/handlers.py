@@ -53,7 +53,8 @@ def _train(
     job_keys = {"env.name": settings["env"], "seeds": settings["seeds"], "run_dir": str(run.path)}
     job_keys |= {"allow": list(allowed), "cluster.detect": False}
     grid = {f"grid.{key}": values for key, values in settings["grid"].items()}
-    overrides = nest_keys(settings["overrides"] | settings["point"] | grid | job_keys)
+    given = settings.get("inherited", {}) | settings["overrides"] | settings["point"]
+    overrides = nest_keys(given | grid | job_keys)
     if damage := _damage(job, ledger, run, recorded):
         print(ledger.set_aside(job, run.path, damage))
     ledger.forget(job)

@@ -96,15 +96,15 @@ class Ledger:
         """The current hash of each of these files or folders."""
         return {path: sha256(self.root / path) for path in paths}
 
-    def set_aside(self, job: Job, path: Path, cause: str) -> str:
-        """Moves a job's run into `damaged/`, where nothing deletes it, and returns a notice."""
-        damaged = files.make_folder(self.root / "damaged")
+    def set_aside(self, job: Job, path: Path, cause: str, into: str = "damaged") -> str:
+        """Moves a job's run `into` a folder where nothing deletes it, and returns a notice."""
+        folder = files.make_folder(self.root / into)
         # In a bucket a folder exists, as the rename needs, only once it holds something.
-        files.write_atomic(damaged / "README.txt", "Runs that could not be resumed.\n")
-        places = (damaged / f"{path.name}-{number}" for number in itertools.count(1))
+        files.write_atomic(folder / "README.txt", "Runs that the sweep has started again.\n")
+        places = (folder / f"{path.name}-{number}" for number in itertools.count(1))
         place = next(place for place in places if not place.exists())
         notice = f"{cause} The run is kept as {place.relative_to(self.root)}, and starts again."
-        files.write_atomic(self.folder(job.id) / "notice.txt", notice + "\n")
+        files.write_atomic(files.make_folder(self.folder(job.id)) / "notice.txt", notice + "\n")
         path.rename(place)
         return notice
 

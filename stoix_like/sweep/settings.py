@@ -11,11 +11,13 @@ from stoix_like.config import presets
 from stoix_like.config.schema import MAX_EPISODES, MAX_MEMBERS, MAX_SEED
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.settings import NAMED_GROUPS, free_keys, nest_keys, parse, setting
+from stoix_like.report import names
 from stoix_like.storage import files, user_yaml
 
 MAX_JOBS = 30_000
 MAX_WORKERS = 4096
-_VERBATIM = ("bounds", "slurm.options")  # Keys under these keep their letter case and their dots.
+_VERBATIM = ("bounds", "names", "slurm.options")  # Keys under these keep their case and their dots.
+_USERS_KEYS = {"kwargs", "env_kwargs", "metrics", "schedule"}  # Keys under these keep their case.
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,16 @@ class Rule:
     overrides: dict[str, Any] = free_keys("Overrides for these systems and tasks.")
     grid: dict[str, Any] = free_keys("Grid keys for these systems and tasks.")
     skip: bool = setting(False, "Do not run these systems on these tasks.")
+    variants: tuple[str, ...] = setting((), "Cover only these variants, and override them.")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A system with settings of its own, which has a column to itself in the report."""
+
+    system: str = setting("", "The system by name, or as MODULE:CLASS for your own.")
+    overrides: dict[str, Any] = free_keys("Overrides for this variant, which win over the rules.")
+    grid: dict[str, Any] = free_keys("Grid keys for this variant.")
 
 
 @dataclass(frozen=True)
@@ -96,6 +108,18 @@ class SweepConfig:
     retries: int = setting(3, "Retries of a job that is killed without making progress.", least=0)
     ray: RayConfig = RayConfig()
     slurm: SlurmConfig = SlurmConfig()
+    variants: dict[str, Any] = free_keys(
+        "By name, a `system` with its own `overrides` and `grid`. Each is a column of the report."
+    )
+    baselines: str | None = setting(
+        None,
+        "A CSV file of others' scores, with the columns method, env, seed and score.",
+        text=True,
+    )
+    names: dict[str, Any] = free_keys("By task or system, the name that the report shows.")
+    changed_code: Literal["warn", "retrain"] = setting(
+        "warn", "What to do with a run whose code of yours has changed since it ran."
+    )
 
 
 @dataclass(frozen=True)
@@ -116,15 +140,31 @@ def read(text: str, overrides: Mapping[str, Any]) -> SweepConfig:
         if text.lower() not in shipped:
             raise unknown("file or shipped sweep", text, sorted(shipped))
         path = files.path_of(str(shipped[text.lower()]))
-    values = _flat(user_yaml.read(path)) | _flat(overrides)
+    values = _flat(user_yaml.read(path))
+    if isinstance(name := values.get(("baselines",)), str) and (path.parent / name).is_file():
+        values[("baselines",)] = str(path.parent / name)
+    values |= _flat(overrides)
     rules = values.get(("rules",), [])
     rules = rules if isinstance(rules, list) else [rules]
     values[("rules",)] = [nest_keys(_flat(rule)) for rule in rules]
     config = parse(SweepConfig, nest_keys(values))
-    for key in ("systems", "envs", "seeds"):
+    if not (config.systems or config.variants):
+        raise UsageError(f"{text} names no systems and no variants.")
+    for key in ("envs", "seeds"):
         if not getattr(config, key):
             raise UsageError(f"{text} names no {key}.")
     return config
+
+
+def variants_of(config: SweepConfig) -> dict[str, Variant]:
+    """The sweep's variants by name, checked."""
+    variants = {}
+    for name, given in config.variants.items():
+        if not (isinstance(given, Mapping) and given.get("system")):
+            raise UsageError(f"the variant {name} needs a system, as in {name}: {{system: mpo}}")
+        filled = {key: value for key, value in given.items() if value is not None}
+        variants[name] = parse(Variant, filled, f"variants.{name}.")
+    return variants
 
 
 def _flat(values: Any) -> dict[tuple[str, ...], Any]:
@@ -149,14 +189,22 @@ def _leaves(values: Mapping, prefix: tuple[str, ...]) -> Iterator[tuple[tuple[st
     """Yields each value with its normalised path. `grid.network` means `grid.network.name`."""
     for key, value in values.items():
         path, rest = prefix, str(key).strip()
+        if prefix == ("variants",):
+            path, rest = (*prefix, names.tidied(key, "a variant's name")), ""
         while rest:
-            name, _, rest = (rest, "", "") if ".".join(path) in _VERBATIM else rest.partition(".")
-            is_users = {"kwargs", "env_kwargs", "metrics"} & set(path) or ".".join(
-                path
-            ) in _VERBATIM
+            verbatim = ".".join(path) in _VERBATIM
+            name, _, rest = (rest, "", "") if verbatim else rest.partition(".")
+            is_users = verbatim or path == ("variants",) or _USERS_KEYS & set(_within(path))
             path += (name if is_users else name.lower(),)
-        if isinstance(value, Mapping):
+        is_empty_variant = not value and path[:-1] == ("variants",)
+        if isinstance(value, Mapping) and not is_empty_variant:
             yield from _leaves(value, path)
         else:
-            short = len(path) == 2 and path[0] in ("overrides", "grid") and path[1] in NAMED_GROUPS
+            own = _within(path)
+            short = len(own) == 2 and own[0] in ("overrides", "grid") and own[1] in NAMED_GROUPS
             yield (*path, "name") if short else path or ("",), value
+
+
+def _within(path: tuple[str, ...]) -> tuple[str, ...]:
+    """A key's path within its variant, if it is in one."""
+    return path[2:] if path[:1] == ("variants",) else path

@@ -23,7 +23,7 @@ def run(paths: list[str], options: Options, overrides: dict[str, Any]) -> dict[s
     config = settings.read(paths[0], {key: x for key, x in overrides.items() if key not in own})
     result = coordinator.sweep(config, options, tell)
     faults = [] if options.dry_run else _faults(result)
-    return result | {"notes": [], "error": " ".join(faults) or None}
+    return result | {"error": " ".join(faults) or None}
 
 
 def show(result: dict[str, Any]) -> None:
@@ -37,6 +37,7 @@ def show(result: dict[str, Any]) -> None:
         f"{x['system']} on {x['env']} {in_words(x.get('env_kwargs', {}))}".rstrip()
         + f": {score(x['score'])}"
         + f" with {in_words(x['settings'])}" * bool(x["settings"])
+        + f", the best of {len(x['others']) + 1:,} settings" * bool(x["others"])
         for x in result["selected"]
     )
     failed = [f"{x['id']}: {x['error']}\n  see {x['log']}" for x in result["failed"]]
@@ -44,6 +45,7 @@ def show(result: dict[str, Any]) -> None:
         "jobs": counts,
         "failed": _abridged(failed),
         "retrained": _abridged(result["retrained"]),
+        "changed": _abridged(result["changed"]),
         "diagnosed": found and f"{found} (members; see each run's failure_report.json)",
         "selected": _abridged(list(best)),
         "report": result["report"],
@@ -60,6 +62,8 @@ def _show_plan(plan: dict[str, Any]) -> None:
         after = f"after {count:,} jobs" if count > 1 else first and f"after {first}"
         details = "; ".join(filter(None, (budget, tried, after)))
         print(f"{job['id']:<{width}}  {job['resource']:<11}  {details}")
+    if plan["changed"]:
+        print(_abridged(plan["changed"]))
     print(f"{len(plan['jobs']):,} jobs with the {plan['preset']} presets. Hash: {plan['hash']}")
 
 
