@@ -42,6 +42,8 @@ UNCLEAR = [
     (HEAD + "DQN,pong,0,1", "no score on any of these tasks"),
     ("Title\nmethod,env,seed,return\nDQN,a,0,1", "row 2: the header lacks score"),
     ("method,env,seed,score,Score\nDQN,a,0,1,2", "row 1: the header has score twice"),
+    ('method,env,seed,score,note\nDQN,a,0,1,"open\nDQN,a,1,2,', "row 2: unexpected end of data"),
+    ("method;env;seed;score;step\nDQN;a;0;1;100,000", "row 2: the comma in the step 100,000"),
     (HEAD, "there are no scores"),
     ("", "the header lacks method"),
     ((HEAD + "Café,a,0,1").encode("cp1252"), "row 2: it is not UTF-8"),
@@ -156,7 +158,7 @@ def test_names_stay_text(report):
         (legend,) = figure.legends
         assert legend.get_window_extent().width < figure.bbox.width
     labels = [(x.get_text(), x.get_parse_math()) for x in legend.get_texts()]
-    assert labels == [(name, False) for name in ["mpo", *AWKWARD]]
+    assert labels == [(name, False) for name in ["mpo", *AWKWARD, figures.RIVALS]]
 
 
 @pytest.mark.slow
@@ -166,12 +168,13 @@ def test_the_table_compiles(report, engine):
         pytest.skip(f"{engine} is not installed")
     awkward_report(report)
     Path("paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-        r"\input{report/table.tex}\end{document}"
+        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        r"\noindent\input{report/table.tex}\end{document}"
     )
     command = [engine, "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "paper"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     assert done.returncode == 0, done.stdout
+    assert "Overfull" not in done.stdout
 
 
 def test_every_table_says_where_a_column_is_the_best_of_several(report, capsys):

@@ -151,13 +151,13 @@ def _read(source: bytes, module: str, is_package: bool) -> tuple[str, frozenset[
     """The hash of a module's source, and the names in it that may be of modules that it uses."""
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # As in the middle of an edit.
+        for node in ast.walk(tree):
+            if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
+                del node.body[0]
+        version = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
+    except (SyntaxError, ValueError, RecursionError):  # As in the middle of an edit.
         return hashlib.sha256(source).hexdigest()[:16], frozenset()
-    for node in ast.walk(tree):
-        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
-            del node.body[0]
     package = module if is_package else module.rpartition(".")[0]
-    version = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16]
     return version, frozenset(name for node in ast.walk(tree) for name in _named(node, package))
 
 

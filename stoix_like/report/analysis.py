@@ -82,7 +82,7 @@ class Analysis:
         columns = sorted({(x.imported, x.place, x.system) for x in results if x.system != "?"})
         self.systems = list(dict.fromkeys(system for *_, system in columns))
         self.baselines = [system for imported, _, system in columns if imported]
-        self.envs = sorted({env for _, env in self.ranking})
+        self.envs = sorted({env for _, env in self.ranking}, key=names.__getitem__)
         by_env = grouped(results, lambda result: result.env)
         given = {x.env: bounds.get(x.env) or bounds.get(x.env_id) for x in results}
         self.scales = {env: scale_of(by_env[env], given[env]) for env in self.envs}
@@ -91,6 +91,7 @@ class Analysis:
         compared = [x for x in self.systems if any((x, env) in present for env in self.envs)]
         # Systems are compared only on the tasks that all of them have results for.
         self.shared = [env for env in self.envs if all((x, env) in present for x in compared)]
+        self.shared.sort()  # By id, or a task's name would change the bootstrap's draws.
         compared = compared if self.shared else []
         self.scores = {x: [normalised[x, env] for env in self.shared] for x in compared}
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from stoix_like.report.analysis import Analysis, learning_curve
@@ -18,13 +19,16 @@ from stoix_like.report.statistics import Estimate
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
 LEGEND: Any = "outside upper center"
+WIDTH = 7.4  # Inches. Scaled to the 5.5 of a narrow page, text is still about 7 points.
 MAX_PANELS = 60
-LETTERS_PER_INCH = 12.5
+LETTERS_PER_INCH = 13
 LABEL_LETTERS = 36  # A longer name takes several lines.
+RIVALS = "settings not selected"
 MAX_RIVALS = 12  # How many settings that were not selected are drawn, faintly, for a system.
 STYLE = {
     "text.parse_math": False,
-    "font.size": 9.5,
+    "font.size": 9,
+    "axes.titlesize": 9.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -67,11 +71,11 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
     envs = analysis.envs[:MAX_PANELS]
     columns = 2 if len(envs) == 4 else min(len(envs), 3)
     rows = math.ceil(len(envs) / columns)
-    width, row_height = min(4.8 * columns + 0.3, 9.9), 2.6 if columns > 2 else 3.1
+    width, row_height = min(3.9 * columns + 0.3, WIDTH), 2.0 if columns > 2 else 2.5
     figure = Figure(figsize=(width, row_height * rows + 0.5))
-    handles = {}
+    handles, rivals = {}, {}
     for number, env in enumerate(envs, 1):
-        title = textwrap.fill(analysis.names[env], int(9 * width / columns))
+        title = textwrap.fill(analysis.names[env], int(10 * width / columns))
         axes = figure.add_subplot(rows, columns, number, title=title, xlabel=unit)
         for system in analysis.systems:
             style = _style(analysis, system)
@@ -79,6 +83,7 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
             for rank, candidate in enumerate(candidates[: MAX_RIVALS + 1]):
                 if (curve := learning_curve(candidate, against)) and rank:
                     axes.plot(curve[0], curve[1].value, **style, linewidth=0.6, alpha=0.35)
+                    rivals = {RIVALS: Line2D([], [], color="0.2", linewidth=0.6, alpha=0.35)}
                 elif curve:
                     handles[system] = _band(axes, *curve, style)
                 elif system in analysis.baselines and candidate.score is not None:
@@ -87,13 +92,16 @@ def _curves(analysis: Analysis, against: str, unit: str) -> Figure:
         if not axes.lines:
             axes.text(0.5, 0.5, "no evaluations", ha="center", c="0.4", transform=axes.transAxes)
         axes.set(xlim=(0, None), ylabel="return" if (number - 1) % columns == 0 else None)
-        axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5))
-    _legend(figure, {system: handles[system] for system in analysis.systems if system in handles})
+        axes.xaxis.set(
+            major_formatter=EngFormatter(sep=""),
+            major_locator=MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]),
+        )
+    _legend(figure, {x: handles[x] for x in analysis.systems if x in handles} | rivals)
     return figure
 
 
 def _aggregates(analysis: Analysis) -> Figure:
-    figure = Figure(figsize=(9.9, 1.0 + _row_height(analysis.scores) * len(analysis.scores)))
+    figure = Figure(figsize=(WIDTH, 1.0 + _row_height(analysis.scores) * len(analysis.scores)))
     panels = figure.subplots(1, len(analysis.aggregates), sharey=True)
     for axes, (name, estimates) in zip(panels, analysis.aggregates.items(), strict=True):
         _intervals(axes, estimates, [_style(analysis, system)["color"] for system in estimates])
@@ -114,7 +122,8 @@ def _profiles(analysis: Analysis) -> Figure:
 
 def _improvement(analysis: Analysis) -> Figure:
     pairs = analysis.improvements
-    estimates = {f"{x} over {y}": estimate for (x, y), estimate in pairs.items()}
+    gap = "\n" if max(len(f"{x} over {y}") for x, y in pairs) > LABEL_LETTERS else " "
+    estimates = {f"{x}{gap}over {y}": estimate for (x, y), estimate in pairs.items()}
     labels = min(max(map(len, estimates)), LABEL_LETTERS) / LETTERS_PER_INCH
     figure = Figure(figsize=(max(5.5, 3.5 + labels), 0.9 + _row_height(estimates) * len(pairs)))
     axes = figure.add_subplot(xlabel="probability of improvement", xlim=(-0.02, 1.02))
@@ -140,11 +149,12 @@ def _legend(figure: Figure, lines: Mapping[str, Any]) -> None:
 
 
 def _wrapped(name: str) -> str:
-    return textwrap.fill(name, LABEL_LETTERS, break_on_hyphens=False)
+    lines = name.split("\n")
+    return "\n".join(textwrap.fill(x, LABEL_LETTERS, break_on_hyphens=False) for x in lines)
 
 
 def _row_height(names: Iterable[str]) -> float:
-    return 0.32 + 0.15 * max(_wrapped(name).count("\n") for name in names)
+    return 0.26 + 0.14 * max(_wrapped(name).count("\n") for name in names)
 
 
 def _band(axes: Axes, xs: Any, estimate: Estimate, style: dict[str, Any]) -> Any:

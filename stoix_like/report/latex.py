@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence
 from stoix_like.report.analysis import Analysis
 from stoix_like.report.tables import TEX_COMMENT, Cell, Rows, remarks
 
-MAX_WIDTH = 72  # Characters that fit across a page. A wider table has its intervals on new lines.
+MAX_WIDTH = 68  # Characters that fit across a page. A wider table has its intervals on new lines.
+MAX_LABEL = 20  # Characters of a task's name on one line of such a table.
+_NARROW = r"{\sbox0{\small\setlength{\tabcolsep}{4pt}%"
+_FITTED = (  # If it is still too wide it is scaled down, in a document that has graphicx.
+    r"\ifdim\wd0>\linewidth\ifdefined\resizebox\resizebox{\linewidth}{!}{\usebox0}"
+    r"\else\usebox0\fi\else\usebox0\fi}"
+)
 _ESCAPES = {x: f"\\{x}" for x in "&%$#_{}"} | {x: f"{{{x}}}" for x in "[*"}
 _ESCAPES |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _ESCAPES |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
@@ -47,6 +53,8 @@ def table(analysis: Analysis, rows: Rows, notes: Sequence[str] = ()) -> str:
     )
     begin = rf"\begin{{tabular}}{{l{'r' * len(systems)}}}"
     lines = [begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", *foot, r"\end{tabular}"]
+    if stacked:
+        lines = [_NARROW, *lines[:-1], lines[-1] + "}%", _FITTED]
     return "\n".join([TEX_COMMENT, *(f"% {text(note)}" for note in notes), *lines, ""])
 
 
@@ -67,15 +75,17 @@ def _heading(name: str) -> str:
     letters = max(10, *map(len, name.split()))
     if len(name) <= letters + 2:
         return text(name)
-    return rf"\parbox[b]{{{0.55 * letters:.1f}em}}{{\raggedleft {text(name)}\strut}}"
+    return rf"\parbox[b]{{{0.5 * letters:.1f}em}}{{\raggedleft {text(name)}\strut}}"
 
 
 def _row(name: str, cells: Sequence[Cell], stacked: bool) -> str:
     values, below = list(map(_value, cells)), list(_in_small_type(cells))
     if stacked:
-        return (
-            " & ".join([text(name), *values]) + " \\\\[-2pt]\n" + " & ".join(["", *below]) + r" \\"
-        )
+        label, rest = text(name), ""
+        if len(name) > MAX_LABEL and " " in name:  # Its second line is beside the intervals.
+            middle = min(re.finditer(" ", name), key=lambda x: abs(x.start() - len(name) / 2))
+            label, rest = text(name[: middle.start()]), text(name[middle.end() :])
+        return " & ".join([label, *values]) + " \\\\[-2pt]\n" + " & ".join([rest, *below]) + r" \\"
     beside = (f"{value} {small}".strip() for value, small in zip(values, below, strict=True))
     return " & ".join([text(name), *beside]) + r" \\"
 

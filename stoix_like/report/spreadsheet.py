@@ -74,7 +74,7 @@ def read(path: Path) -> Sheet:
 def _rows(text: str) -> list[Row]:
     delimiter, start, header = _header(text)
     table: dict[int, Cells] = {}
-    for number, cells in itertools.islice(_records(text, delimiter), start, None):
+    for number, cells in itertools.islice(_records(text, delimiter, strict=True), start, None):
         if number > start + MAX_ROWS:
             raise UsageError(f"row {number}: a file has at most {MAX_ROWS:,} rows of scores.")
         if any(cells[len(header) :]):
@@ -95,11 +95,11 @@ def _rows(text: str) -> list[Row]:
     return rows
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(text: str, delimiter: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     """Each row's number and cells, with any run of white space as one space."""
     lines, number = io.StringIO(text, newline=""), 0
     try:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
         for number, cells in enumerate(reader, 1):
             yield number, [" ".join(cell.split()) for cell in cells]
     except csv.Error as error:
@@ -168,6 +168,8 @@ def _value(cells: Cells, column: str, mark: str) -> float:
 
 
 def _count(cells: Cells, column: str, mark: str) -> int:
+    if mark == "," and mark in cells[column] and len(_marks(cells[column])) > 1:
+        raise UsageError(f"the comma in the {column} {cells[column]} could be a decimal one.")
     if not ((value := _value(cells, column, mark)).is_integer() and 0 <= value <= MAX_STEPS):
         raise UsageError(f"the {column} {cells[column]} is not a whole number from 0 to 1e15.")
     return int(value)

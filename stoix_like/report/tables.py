@@ -116,7 +116,9 @@ def _marked(analysis: Analysis, cells: list[Cell], envs: list[str]) -> list[Cell
     """A row's cells, each with what qualifies its system's score on these tasks."""
     marked = []
     for system, cell in zip(analysis.systems, cells, strict=True):
-        tried = (x for env in envs for x in analysis.ranking.get((system, env), ()))
+        tried = [x for env in envs for x in analysis.ranking.get((system, env), ())]
+        if system in analysis.baselines and all(len(x.results) == 1 for x in tried):
+            cell = cell._replace(interval="")  # A published mean, whose spread is unknown.
         suspect = any(analysis.versions.is_suspect(seed) for x in tried for seed in x.results)
         best_of = analysis.best_of(system, envs)
         marked.append(cell._replace(best_of=best_of, suspect=suspect) if cell.interval else cell)
