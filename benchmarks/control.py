@@ -32,7 +32,7 @@ XQC = {
     "dmc/finger-turn_hard": 326,
 }
 MUJOCO, DMC = list(XQC)[:5], list(XQC)[5:]
-SEEDS = measure.SEEDS[1:4]  # Seed 0 was seen while tuning.
+SEEDS = measure.SEEDS[2:5]  # Seed 0 was seen while tuning, and on MuJoCo so was seed 1.
 PATIENCE = 4 * 3600
 
 
@@ -56,12 +56,13 @@ WITHOUT = {  # The preset with one part taken out.
     "one Q head": "network.q_heads=1",
     "scalar critic": "system.critic=scalar",
     "no entropy floor": "system.entropy_floor=null",
+    "constant discount": "system.anneal_gamma=false",
     "uniform replay": "system.recency=null",
 }
 TABLES = {
     "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in SEEDS],
-    "dmc": [Run(env, seed, 50_000) for env in DMC for seed in SEEDS],
-    "long": [Run("gymnasium/Walker2d-v5", 1, 500_000), Run("dmc/humanoid-walk", 1, 250_000)],
+    "dmc": [Run(env, seed, 50_000) for env in DMC for seed in measure.SEEDS[1:4]],
+    "long": [Run("gymnasium/Walker2d-v5", 2, 500_000), Run("dmc/humanoid-walk", 2, 250_000)],
     "ablations": [
         Run(env, seed, 50_000, *variant)
         for variant in WITHOUT.items()

@@ -135,6 +135,7 @@
       learning_rate: 2.0e-3
       anneal: true
       anneal_to: 0.15
+      anneal_gamma: true
       ema_decay: 0.995
       max_grad_norm: 100
       heavy_tails: true
@@ -176,8 +177,10 @@
     eval: {every_steps: 50_000}
     checkpoint: {every_seconds: 900}
   offline:  # Recorded actions have no probabilities for a trace to go by.
-    system: {returns: n_step, policy_stride: 1}
+    system: {returns: n_step, policy_stride: 1, anneal_gamma: false}
     network: {min_scale: 0.1}
+  system.gamma=*:
+    system: {anneal_gamma: false}
   system.returns=retrace:
     system: {critic: hl_gauss}
   system.normalise_values=false:
