@@ -9,7 +9,7 @@ from typing import Any, Literal
 from stoix_like.cli.tools import VERBS
 from stoix_like.config import catalogue, layers
 from stoix_like.core.settings import declared_type, format_value, iter_settings
-from stoix_like.sweep.settings import Rule
+from stoix_like.sweep.settings import Rule, Variant
 
 PAGE = Path(__file__).with_name("reference.md")
 _OPENING = """\
@@ -45,6 +45,8 @@ def page() -> str:
         usage = f"`stoix-like {verb} {module.PATHS}`. {about} `json=true` prints one JSON object."
         sections.append(_section(verb, usage, _HEAD, _rows(module.Options())))
     sections.append(_section("A sweep's rule", "An item of `rules`.", _HEAD, _rows(Rule())))
+    about = "An entry of `variants`, under the name of its column."
+    sections.append(_section("A sweep's variant", about, _HEAD, _rows(Variant())))
     return "\n".join(sections)
 
 

@@ -26,8 +26,13 @@ SETTINGS += ["eval.every_steps=128", "total_steps=320"]
 
 
 class NoProgram:
+    argument_size_in_bytes = output_size_in_bytes = alias_size_in_bytes = 0
+    temp_size_in_bytes = generated_code_size_in_bytes = 0
+
     def compile(self, options=None):
-        return None
+        return self
+
+    memory_analysis = compile
 
 
 @dataclass(eq=False, kw_only=True)

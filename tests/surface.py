@@ -11,7 +11,7 @@ from stoix_like.config import catalogue, layers, presets
 from stoix_like.core.settings import iter_settings
 from stoix_like.networks.distributions import Distribution
 from stoix_like.rl.critics import Units
-from stoix_like.sweep.settings import Rule
+from stoix_like.sweep.settings import Rule, Variant
 
 FILE = Path(__file__).parent / "data/surface.txt"
 
@@ -23,7 +23,8 @@ MEMBERS = {
     "Optimiser": "__init__ init step",
     "Params": "units with_returns with_target_moved",
     "Units": "to_value to_standard",
-    "Policy": "__call__ reset",
+    "Policy": "__call__ reset probabilities log_prob value q_values",
+    "Callback": "on_metrics on_evaluation on_checkpoint on_end",
     "Distribution": "sample mode squash log_prob entropy",
 }
 
@@ -75,6 +76,7 @@ def surface():
         yield f"command stoix-like {verb} {module.PATHS}"
         yield from (f"key of {verb}: {key}" for key in keys(module.Options()))
     yield from (f"key of a rule: {key}" for key in keys(Rule()))
+    yield from (f"key of a variant: {key}" for key in keys(Variant()))
     yield from (f"suite {name}" for name in catalogue.SUITES)
     yield from (f"network {name}" for name in presets.network_names())
     yield from (f"sweep {name}" for name in sorted(presets.shipped_sweeps()))

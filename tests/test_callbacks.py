@@ -1,5 +1,6 @@
 """A user's callbacks, and the ways in which a run ends early or is made longer."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -164,8 +165,6 @@ def test_the_console_shows_the_training_return_until_an_evaluation(capsys, monke
 
 
 def test_a_profile_is_written_once_and_changes_nothing(capsys):
-    import gzip
-
     train("log.profile=2")
     (trace,) = Path("run/profile").glob("plugins/profile/*/run.trace.json.gz")
     assert str(trace) in capsys.readouterr().out

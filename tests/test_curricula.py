@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import stoix_like
 from stoix_like import Discrete, EnvSpec, Numbers, Outcome
 from stoix_like.config import catalogue
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core.actions import dummy_action
 from stoix_like.core.errors import UsageError
+from systems.ppo import PPO
 from tests import support
 from tests.support import KEY, lines, saved_state, untimed_lines
 
@@ -50,15 +50,13 @@ def train(task, run_dir="run", total_steps=56, **more):
     settings = {"num_envs": ENVS, "system": system, "log.every_steps": 8, "anneal_steps": 56}
     settings |= {"network.torso": [4], "network.critic_head": [], "eval.episodes": 2}
     settings |= {"env.schedule.pay": SCHEDULE, "env.success": "any"} | more
-    with support.shared_programs():
-        return stoix_like.train(
-            "ppo", env=task, run_dir=run_dir, total_steps=total_steps, **settings
-        )
+    settings |= {"env.name": f"python/{__name__}:{task.__name__}", "total_steps": total_steps}
+    return lines(support.train(PPO, nested(settings | {"run_dir": run_dir})))
 
 
 @pytest.mark.parametrize("task", [Paying, PayingOnHost])
 def test_a_schedule_follows_the_runs_step_through_a_resume(task, capsys):
-    *training, evaluation = train(task).metrics
+    *training, evaluation = train(task)
     ends = np.arange(1, 10) * LENGTH * ENVS
     returns = LENGTH * np.interp(ends - LENGTH * ENVS, *np.transpose(SCHEDULE))
     for line in training:

@@ -49,7 +49,7 @@ def test_probabilities_are_those_that_it_samples_by():
 
 
 def test_a_density_is_in_the_tasks_units():
-    space = {"gear": MultiDiscrete((2, 3)), "push": Box(np.float32([-1]), np.float32([9]))}
+    space = {"gear": MultiDiscrete((2,), (2, 3), (0, 0)), "push": Box(np.float32([-1]), np.float32([9]))}
     policy, pushes = random_policy("ppo", space), np.linspace(-1, 9, 2001)[:, None]
     action = {"gear": np.tile([1, 2], (2001, 1)), "push": pushes}
     density = np.exp(policy.log_prob(np.tile(VIEW, (2001, 1)), action))
@@ -64,8 +64,8 @@ def test_a_density_is_in_the_tasks_units():
 
 @pytest.mark.parametrize("name", ["mpo", "vmpo", "spo"])
 def test_values_are_in_the_tasks_units(name):
-    low, high = (random_policy(name, Discrete(2), mean=x).value(VIEW) for x in (0, 100))
-    assert high - low == pytest.approx(100, 1e-4)
+    low, high = (random_policy(name, Discrete(2), mean=x).value(VIEW) for x in (-100, 100))
+    assert high - low == pytest.approx(200, 1e-4)
 
 
 def test_asking_reads_the_memory_and_leaves_it():
@@ -148,9 +148,8 @@ class Peeking(PPO):
 class Faulty(PPO):
     def loss(self, batch, weights, duals):
         loss, metrics = super().loss(batch, weights, duals)
-        return loss + jnp.sqrt(
-            loss - jax.lax.stop_gradient(loss)
-        ) * 0, metrics  # Only its gradient.
+        zero = jnp.sqrt(loss - jax.lax.stop_gradient(loss))  # Only its gradient is NaN.
+        return loss + 0 * zero, metrics
 
 
 @dataclasses.dataclass

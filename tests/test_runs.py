@@ -305,7 +305,9 @@ def test_tensorboard_and_offline_weights_and_biases(whole):
     import wandb
 
     try:
-        assert mpo_command(*TINY, "log.tensorboard=true", "log.wandb=true", "run_dir=run") == 0
+        words = ["log.tensorboard=true", "log.wandb=true", "log.wandb_tags=[my_tag]"]
+        words += [f"log.wandb_{key}=my_{key}" for key in ("entity", "name", "group")]
+        assert mpo_command(*TINY, *words, "run_dir=run") == 0
     finally:
         wandb.teardown()
     events = EventAccumulator("run/tensorboard").Reload().Scalars("eval/return")
@@ -313,6 +315,8 @@ def test_tensorboard_and_offline_weights_and_biases(whole):
     (record,) = Path("wandb").glob(f"offline-run-*/run-{info('run')['id']}.wandb")
     assert record.read_bytes().count(b"eval/return_min") >= 3
     assert b"epsilon_policy" in record.read_bytes()
+    expected = {"entity": "my_entity", "name": "my_name", "group": "my_group", "tags": ("my_tag",)}
+    assert {key: getattr(started[0], key) for key in expected} == expected
 
 
 def test_multirun_gives_each_job_a_run_directory(whole):

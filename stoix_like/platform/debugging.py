@@ -67,7 +67,8 @@ def locating_nans(program: Callable, jitted: Callable[[], Callable]) -> Callable
             result = program(*arguments)
         if np.isnan(result[1].values).any():
             try:
-                with jax.disable_jit():
+                # Once a block has turned the check off, JAX's global flag misses cached operations.
+                with jax.disable_jit(), jax.debug_nans(True):
                     jitted()(*kept)
             except FloatingPointError as error:
                 raise Diverged(f"{first_line(error)}, at\n{_place(error)}") from error
@@ -79,13 +80,14 @@ def locating_nans(program: Callable, jitted: Callable[[], Callable]) -> Callable
 def _place(error: BaseException) -> str:
     """The last frames outside the libraries. For a gradient they are those of its forward pass."""
     cause = error.__cause__
-    source = cause if type(cause).__name__ == "JaxStackTraceBeforeTransformation" else error
+    if cause and type(cause).__name__ == "JaxStackTraceBeforeTransformation":
+        error = cause
     standard = pathlib.Path(sysconfig.get_path("stdlib"))
 
     def is_shown(file: pathlib.Path) -> bool:
         return file.parent != standard and not any(x in file.parts[-6:] for x in _LIBRARIES)
 
-    frames = traceback.extract_tb(source and source.__traceback__)
+    frames = traceback.extract_tb(error.__traceback__)
     shown = [frame for frame in frames if is_shown(pathlib.Path(frame.filename))]
     return "".join(traceback.format_list(shown[-MAX_FRAMES:])).rstrip()
 

@@ -58,6 +58,8 @@ def _divergence(result: Result) -> Finding:
 def _check_returns(result: Result) -> Iterator[Finding]:
     """Finds a return that never rose above the noise, or one that rose and then collapsed."""
     (steps, returns), training = result.curve(), _column(result, "train/return")
+    if any(key.startswith(("env.schedule.", "eval.env_kwargs.")) for key in result.config):
+        training = list(returns)  # Training episodes are of another task, so say nothing of this.
     start = (training or returns)[0]
     noise = float(np.std(np.diff(training))) / 2**0.5 if training[2:] else 0.0
     margin, peak = max(2 * noise, LEAST_GAIN * abs(start)), max(returns)

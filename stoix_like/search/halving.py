@@ -110,10 +110,11 @@ def halving_policy(
         return (particles, _next_actions(particles.policy, parent, action_key), tally), None
 
     owner = seat % legal.sum()
-    copies = jax.tree.map(
+    states, priors = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (count, *x.shape)), (root.embedding, root.prior)
     )
-    first = _Particles(*copies, owner, jnp.zeros(count), jnp.zeros(count), jnp.ones(count, bool))
+    nothing = jnp.zeros(count)
+    first = _Particles(states, priors, owner, nothing, nothing, jnp.ones(count, bool))
     halvings = np.arange(1, depth + 1) * math.ceil(math.log2(size)) // depth
     keep = np.maximum(np.ceil(size / 2**halvings).astype(int), 2)
     start = (first, candidates[owner], _Tally(jnp.zeros(size), jnp.zeros(size)))
