@@ -11,6 +11,7 @@ from stoix_like.config import catalogue
 from stoix_like.config.schema import EnvConfig
 from stoix_like.core.actions import dummy_action
 from stoix_like.core.errors import UsageError
+from stoix_like.core.settings import nest_keys
 from systems.ppo import PPO
 from tests import support
 from tests.support import KEY, lines, saved_state, untimed_lines
@@ -51,7 +52,7 @@ def train(task, run_dir="run", total_steps=56, **more):
     settings |= {"network.torso": [4], "network.critic_head": [], "eval.episodes": 2}
     settings |= {"env.schedule.pay": SCHEDULE, "env.success": "any"} | more
     settings |= {"env.name": f"python/{__name__}:{task.__name__}", "total_steps": total_steps}
-    return lines(support.train(PPO, nested(settings | {"run_dir": run_dir})))
+    return lines(support.train(PPO, nest_keys(settings | {"run_dir": run_dir})))
 
 
 @pytest.mark.parametrize("task", [Paying, PayingOnHost])
@@ -71,7 +72,9 @@ def test_a_schedule_follows_the_runs_step_through_a_resume(task, capsys):
     support.assert_same_bits(saved_state("resumed"), saved_state("run"))
     assert [x for x in untimed_lines("resumed") if "train/return" in x] == untimed_lines("run")[:-1]
 
-    other = support.scores(capsys, "run", "env.schedule.pay=2", "env.success=last")
+    other = support.scores(
+        capsys, "run", f"allow={__name__}", "env.schedule.pay=2", "env.success=last"
+    )
     assert (other["mean_return"], other["success_rate"]) == (2 * LENGTH, 0)
 
 

@@ -49,7 +49,10 @@ def test_probabilities_are_those_that_it_samples_by():
 
 
 def test_a_density_is_in_the_tasks_units():
-    space = {"gear": MultiDiscrete((2,), (2, 3), (0, 0)), "push": Box(np.float32([-1]), np.float32([9]))}
+    space = {
+        "gear": MultiDiscrete((2,), (2, 3), (0, 0)),
+        "push": Box(np.float32([-1]), np.float32([9])),
+    }
     policy, pushes = random_policy("ppo", space), np.linspace(-1, 9, 2001)[:, None]
     action = {"gear": np.tile([1, 2], (2001, 1)), "push": pushes}
     density = np.exp(policy.log_prob(np.tile(VIEW, (2001, 1)), action))

@@ -301,9 +301,11 @@ def test_awkward_leaves_make_the_round_trip():
     assert_same_bits(restored, state)
 
 
-def test_tensorboard_and_offline_weights_and_biases(whole):
+def test_tensorboard_and_offline_weights_and_biases(whole, monkeypatch):
     import wandb
 
+    started, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **x: started.append(init(**x)) or started[0])
     try:
         words = ["log.tensorboard=true", "log.wandb=true", "log.wandb_tags=[my_tag]"]
         words += [f"log.wandb_{key}=my_{key}" for key in ("entity", "name", "group")]
