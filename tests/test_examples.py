@@ -20,7 +20,7 @@ PAGE = (ROOT / "docs/paper.md").read_text()
 def test_optuna_prunes_a_trial_and_its_run_stops(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["tuning.py", "4"])
     with shared_programs():
-        names = runpy.run_path(ROOT / "examples/tuning.py", run_name="__main__")
+        names = runpy.run_path(str(ROOT / "examples/tuning.py"), run_name="__main__")
     pruned = [x.last_step for x in names["study"].trials if x.state.name == "PRUNED"]
     steps = sorted(info(x.parent)["step"] for x in Path("runs").rglob("run.json"))
     assert min(pruned) < 32_768
