@@ -73,7 +73,6 @@ def test_a_misfit_is_told():
     ("system", "name"), [("mpo", "v4:2x2x1"), ("vmpo", "v6e:4x4"), ("spo", "v5e:2x4")]
 )
 def test_replay_and_environments_are_never_gathered(system, name):
-    """`python -m benchmarks.slices` does every system on every slice, and Brax too."""
     status, shown, _ = compile_for(system, "env=gymnax/cartpole", f"compile_for={name}")
     assert status == 0
     assert f"{math.prod(map(int, name.partition(':')[2].split('x')))} x TPU" in shown

@@ -56,6 +56,20 @@ def test_classic_and_discrete_tasks_keep_the_shared_torso_and_have_no_large_pres
         settings(f"env={env}", "preset=large")
 
 
+@pytest.mark.parametrize(
+    ("limit", "horizons"),
+    [(1000, [100, 150, 200, 200]), (10**6, [100, 150, 200, 200]), (50, [100] * 4)],
+)
+def test_the_horizon_grows_with_the_schedule_and_never_shrinks(limit, horizons):
+    task = support.simulator("gymnax/pendulum")
+    spec = dataclasses.replace(task.spec, time_limit=limit)
+    system = support.small_mpo(spec, gamma=0.99, anneal_gamma=True)
+    runtime = support.Trainer(system, task).runtime
+    iterations = runtime.hyperparams.schedule * np.array([0, 0.5, 1, 2])
+    gammas = [runtime._floats_at(runtime.hyperparams, x)["gamma"] for x in iterations]
+    assert_allclose(1 / (1 - np.array(gammas)), horizons, rtol=1e-3)
+
+
 def test_the_large_preset_has_the_same_parts_and_larger_sizes():
     usual, large = (settings("env=dmc/dog-run", f"preset={x}") for x in ("cpu", "large"))
     assert large.total_steps > usual.total_steps

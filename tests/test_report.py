@@ -1,6 +1,7 @@
 """The statistics against rliable, and the report, diagnosis and selection on made-up runs."""
 
 import csv
+import dataclasses
 import json
 import re
 import shutil
@@ -126,6 +127,16 @@ def test_each_fault_is_diagnosed_with_a_setting_to_try(returns, facts, kind, adv
     )
     assert [(x["kind"], x["try"]) for x in report["findings"]] == [(kind, advice)] * bool(kind)
     assert report["healthy"] == (kind is None)
+
+
+def test_a_held_out_score_is_not_compared_with_training_on_an_easier_task():
+    easy = {"train/return": 100, **KL}
+    (result,) = results.of_run(made_up("run", RISING, logged=easy))
+    held_out = dataclasses.replace(result, config=result.config | {"eval.env_kwargs.level": 9})
+    kinds = [
+        [x["kind"] for x in diagnosis.failure_report([y])["findings"]] for y in (result, held_out)
+    ]
+    assert kinds == [["no_learning"], []]
 
 
 def test_the_report_uses_what_there_is_and_says_what_is_missing(capsys):

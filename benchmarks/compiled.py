@@ -1,0 +1,95 @@
+"""What the accelerator presets and the shipped sweeps need, as a real compiler tells it.
+
+python -m benchmarks.compiled [--tables kernels presets sweeps] [--target h100]
+
+It needs the extra `cuda` or `tpu`, and no accelerator. It fails if a program does not fit.
+"""
+
+import argparse
+import math
+from typing import Any, NamedTuple
+
+from benchmarks import measure
+from stoix_like.config import catalogue, presets
+from stoix_like.core.settings import nest_keys
+from stoix_like.experiment import ahead_of_time
+from stoix_like.experiment.build import build
+from stoix_like.experiment.resolve import resolve
+from stoix_like.platform.targets import TPU_GIB, target_of
+from stoix_like.sweep import settings
+from stoix_like.sweep.expansion import Expansion
+
+CHIP_BYTES = TPU_GIB["v5e"] * 2**30  # The smallest chip, which everything shipped is to fit.
+LARGEST = (  # Of each group of tasks that shares a preset, the one that needs most memory.
+    "gymnax/acrobot",
+    "gymnax/Freeway-MinAtar",
+    "brax/humanoid",
+    "playground/HumanoidRun",
+    "jumanji/Snake-v1",
+    "craftax/Craftax-Symbolic-v1",
+    "atari/Pong",
+)
+
+
+class Program(NamedTuple):
+    system: str
+    env: str
+    keys: dict[str, Any]
+
+
+def of_kernels() -> list[Program]:
+    pairs = ("mpo gymnax/pendulum", "vmpo gymnax/cartpole", "spo gymnax/Breakout-MinAtar")
+    return [Program(*pair.split(), keys={}) for pair in (*pairs, "mpo brax/hopper")]
+
+
+def of_presets() -> list[Program]:
+    programs = (Program(system, env, {}) for env in LARGEST for system in catalogue.SYSTEMS)
+    return [x for x in programs if (x.system, x.env) != ("spo", "atari/Pong")]
+
+
+def of_sweep(name: str) -> list[Program]:
+    """One population of each system, on the sweep's largest task."""
+    config = settings.read(name, {})
+    (env,) = set(config.envs) & set(LARGEST)
+    programs = {}
+    for x in Expansion(settings.read(name, {"envs": [env]}), "accelerator", ()).populations():
+        grid = {f"grid.{key}": values for key, values in x.grid.items()}
+        programs[x.system] = Program(x.system, env, x.fixed | x.point | grid | {"seeds": x.seeds})
+    return list(programs.values())
+
+
+def of_sweeps() -> list[Program]:
+    names = (name for name in presets.shipped_sweeps() if name.endswith("_tpu"))
+    return [program for name in sorted(names) for program in of_sweep(name)]
+
+
+def compiled(program: Program, target: str) -> dict[str, Any]:
+    overrides = nest_keys(program.keys | {"env.name": program.env, "compile_for": target})
+    system, devices = catalogue.find_system(program.system), target_of(target).devices
+    needs = ahead_of_time.needs_of(build(resolve(system, overrides, devices)))
+    axes = (x for key, x in program.keys.items() if key == "seeds" or key.startswith("grid."))
+    facts = {"system": program.system, "env": program.env, "members": math.prod(map(len, axes))}
+    facts |= {"peak_mb": round(needs.peak_bytes / 1e6), "state_mb": round(needs.state_bytes / 1e6)}
+    facts |= {"kernels": {where: x.kernels for where, x in needs.launches.items()}}
+    iteration = needs.launches.get("an iteration")
+    return facts | {"round_trips": iteration and iteration.round_trips}
+
+
+def main() -> None:
+    tables = {"kernels": of_kernels, "presets": of_presets, "sweeps": of_sweeps}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--target", default="h100", help="as compile_for takes it")
+    asked = parser.parse_args()
+    for name in asked.tables:
+        runs = []
+        for program in tables[name]():
+            runs.append(compiled(program, asked.target))
+            print(runs[-1], flush=True)
+        measure.save(f"compiled_{name}", runs, target=asked.target)
+        if misfits := [run for run in runs if run["peak_mb"] * 1e6 > CHIP_BYTES]:
+            raise SystemExit(f"These would not fit a v5e chip: {misfits}")
+
+
+if __name__ == "__main__":
+    main()
