@@ -27,10 +27,9 @@ pytest.register_assert_rewrite("tests.support")
 
 
 # These start first, the longest at the head, so that the workers end together on short files.
-LONGEST = "contract continuous_preset ordinary_tasks processes api spo real_tasks hosts"
-LONGEST += " engines manual tutorial"
-LONGEST += " datasets runs dmc actors formats memory learning populations bucket crashes"
-LONGEST += " search spaces damage outlets"
+LONGEST = "processes contract api actors ordinary_tasks formats learning runs damage hosts"
+LONGEST += " looking_inside engines spo continuous_preset populations datasets callbacks manual"
+LONGEST += " bucket tutorial settings memory accelerator_forms spaces search crashes examples dmc"
 
 
 def pytest_collection_modifyitems(items):

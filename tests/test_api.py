@@ -51,7 +51,7 @@ def test_a_torso_and_a_task_of_ones_own_twice_in_a_process_and_off_the_main_thre
     assert torso["module"]["only"]["kernel"].shape == (4, 7)
 
 
-@pytest.mark.parametrize("suite", ["gymnax", "brax"])
+@pytest.mark.parametrize("suite", ["gymnax", pytest.param("brax", marks=pytest.mark.slow)])
 def test_an_environment_object_keeps_its_time_limit(suite):
     env, params = gymnax.make("Pendulum-v1")
     made = {
@@ -78,9 +78,8 @@ def test_a_mistake_is_an_exception_and_writes_nothing(arguments, told):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(
-    "example", ["jax_task", pytest.param("gymnasium_task", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["jax_task", "gymnasium_task"])
 def test_an_example_task_is_solved_untuned(example):
     code, out, err = finish(launch(ROOT / f"examples/{example}.py", env=AS_A_USER))
     assert (code, err) == (0, "")

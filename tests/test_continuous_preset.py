@@ -146,6 +146,7 @@ def test_it_finds_the_best_policy_and_its_values_in_any_units_and_exports():
     assert (exported < 5).all()
 
 
+@pytest.mark.slow
 def test_a_population_with_memory_resumes_exactly_on_several_devices():
     words = [*REACHER, "network=gru", "network.memory_size=4", "system.noise_hold=4"]
     words += ["grid.system.trace_power=[0.1,1,3]", "anneal_steps=192", "system.warmup_steps=64"]

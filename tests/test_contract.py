@@ -128,7 +128,7 @@ def steps_taken(suite, folder, state):
     return ended + state["timestep"]["observation"]["step_count"].sum()
 
 
-@cases(("spo", ANAKIN, False), ("mpo", SEBULBA, True))
+@cases(("spo", ANAKIN, False), ("ppo", SEBULBA, False))
 def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
     name, suite, continuous
 ):

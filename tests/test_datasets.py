@@ -171,12 +171,13 @@ def test_the_weights_favour_advantage_in_any_units_and_pass_no_gradient():
         assert not by_advantage.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seen", "played", "more"),
     [
         ("nested", "matrix", "system.returns=retrace"),
-        pytest.param("image", "several", "network=gru", marks=pytest.mark.slow),
-        pytest.param("category", "discrete", "dataset.offline=true", marks=pytest.mark.slow),
+        ("image", "several", "network=gru"),
+        ("category", "discrete", "dataset.offline=true"),
     ],
 )
 def test_every_space_goes_from_minaris_collector_through_the_actors_and_back(seen, played, more):

@@ -61,7 +61,8 @@ def test_a_local_job_is_pinned_off_the_accelerator_and_outlives_no_coordinator()
     wait_for(lambda: jobs_of(process), process)
     (job,) = jobs_of(process)
     share = max(len(local.cores()) // 2, 1)
-    wait_for(lambda: len(job.cpu_affinity()) == share, process)
+    wait_for(lambda: job.num_threads() > 1, process)  # It has set itself up.
+    assert len(job.cpu_affinity()) == share
     assert (job.environ()["JAX_PLATFORMS"], job.environ()["CUDA_VISIBLE_DEVICES"]) == ("cpu", "")
     job.send_signal(signal.SIGUSR2)  # Slurm's warning, of which it must not die unsaved.
     assert not psutil.wait_procs([job], timeout=0.2)[0]

@@ -119,7 +119,7 @@ def test_a_command_resolves_its_settings_once(kind, monkeypatch):
     }[kind]
     resolved, started, merge = [], [], layers.resolve_settings
     monkeypatch.setattr(layers, "resolve_settings", lambda *x: resolved.append(x) or merge(*x))
-    monkeypatch.setattr(run, "run", lambda *x: started.append(x))
+    monkeypatch.setattr(run, "run", lambda *x, **_: started.append(x))
     assert mpo_command(*words) == 0
     assert (len(resolved), len(started)) == (1, 1)
 

@@ -44,6 +44,7 @@ def test_a_cue_is_remembered(name, network):
     assert_acts_on_the_cue()
 
 
+@pytest.mark.slow
 def test_a_small_recurrent_mpo_remembers_it_too():
     network = {"name": "gru", "memory_size": 16, "torso": [16], "critic_head": [16]}
     system = {"batch_size": 32, "updates": 8, "warmup_steps": 512, "learning_rate": 3e-3}

@@ -225,7 +225,7 @@ class Dial:
         return after, Outcome(after, jnp.where(broken, jnp.nan, reward), broken)
 
 
-@pytest.mark.parametrize("system", ["spo", slow("mpo"), slow("vmpo"), slow("ppo")])
+@pytest.mark.parametrize("system", ["ppo", slow("mpo"), slow("vmpo"), slow("spo")])
 def test_hybrid_actions_are_learnt_in_jax_and_unstable_episodes_are_counted(system):
     given = {
         "env": "python/tests.test_ordinary_tasks:Dial",

@@ -82,6 +82,7 @@ def test_a_signal_during_compilation_does_not_wait_for_it():
     assert "compile_seconds" not in info("run")
 
 
+@pytest.mark.slow
 def test_a_signal_during_an_endless_evaluation_saves_and_exits():
     words = ["env=probe/endless", "eval.max_steps=2e9", "eval.episodes=4000", "run_dir=run"]
     process = launch(*MPO, *TINY, *words)

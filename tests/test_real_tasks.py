@@ -61,10 +61,10 @@ def classic_cases():
     for name, budget in budgets.items():
         for task, threshold in (("cartpole", 475), ("acrobot", -100), ("pendulum", -200)):
             steps = 10_000 if (name, task) == ("mpo", "pendulum") else budget
-            quick = (name, task) == ("mpo", "cartpole")
-            yield pytest.param(name, task, threshold, steps, marks=() if quick else slow)
+            yield name, task, threshold, steps
 
 
+@slow
 @pytest.mark.parametrize(("name", "task", "threshold", "budget"), list(classic_cases()))
 def test_the_short_command_learns(name, task, threshold, budget):
     words = [f"env=gymnax/{task}", f"stop_at_return={threshold}", "run_dir=run"]

@@ -46,7 +46,8 @@ def test_every_released_promise_stands_and_signatures_gain_only_optional_argumen
     offered = list(surface.surface())
     for promise in set((RELEASED / "surface.txt").read_text().splitlines()) - set(offered):
         assert promise.endswith(")"), promise
-        longer = re.escape(promise[:-1]) + r"(, (\w+=[^,]+|\*|\*\*\w+))+\)"
+        named, rest = re.fullmatch(r"(.*?)((?:, \*\*\w+)?\))", promise).groups()
+        longer = re.escape(named) + r"(, (\w+=[^,]+|\*|\*\*\w+))+" + re.escape(rest)
         assert any(re.fullmatch(longer, line) for line in offered), promise
 
 

@@ -70,6 +70,7 @@ def test_the_bare_network_learns_cartpole_and_the_logs_say_who_played(cartpole):
     assert printed.count("episodes of the bare network") == 2
 
 
+@pytest.mark.slow
 def test_search_beats_an_untrained_network_and_more_of_it_is_better(capsys):
     """The policy stays uniform and the critic 0, so only the search knows where the pole falls."""
     words = ["env=gymnax/cartpole", "system.learning_rate=0", "total_steps=1", "run_dir=run"]
