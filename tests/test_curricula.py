@@ -50,8 +50,8 @@ def train(task, run_dir="run", total_steps=56, **more):
     system = {"rollout_length": 4, "minibatches": 1, "epochs": 1}
     settings = {"num_envs": ENVS, "system": system, "log.every_steps": 8, "anneal_steps": 56}
     settings |= {"network.torso": [4], "network.critic_head": [], "eval.episodes": 2}
-    settings |= {"env.schedule.pay": SCHEDULE, "env.success": "any", "actors.workers": 0}
-    settings |= more
+    settings |= {"env.schedule.pay": SCHEDULE, "env.success": "any"}
+    settings |= ({"actors.workers": 0} if task is PayingOnHost else {}) | more
     settings |= {"env.name": f"python/{__name__}:{task.__name__}", "total_steps": total_steps}
     return lines(support.train(PPO, nest_keys(settings | {"run_dir": run_dir})))
 
