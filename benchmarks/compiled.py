@@ -49,8 +49,7 @@ def of_presets() -> list[Program]:
 
 def of_sweep(name: str) -> list[Program]:
     """One population of each system, on the sweep's largest task."""
-    config = settings.read(name, {})
-    (env,) = set(config.envs) & set(LARGEST)
+    (env,) = set(settings.read(name, {}).envs) & set(LARGEST)
     programs = {}
     for x in Expansion(settings.read(name, {"envs": [env]}), "accelerator", ()).populations():
         grid = {f"grid.{key}": values for key, values in x.grid.items()}

@@ -4,7 +4,9 @@ python -m benchmarks.games [--tables adapters random learning memory] [--folder 
 """
 
 import argparse
+import dataclasses
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -24,6 +26,7 @@ Runs = list[dict[str, Any]]
 
 ADAPTED = ("jumanji/Snake-v1", "craftax/Craftax-Classic-Symbolic-v1", "atari/Pong")
 RANDOM, RANDOM_EPISODES = ("atari/Pong", "atari/Breakout", "atari/SpaceInvaders"), 100
+PROTOCOLS = {"default": {}, "10 Hz": {"frame_skip": 6, "sticky_actions": 0, "noop_max": 30}}
 LEARNT = ("craftax/Craftax-Classic-Symbolic-v1", "atari/Pong")
 HOUR = 3600
 
@@ -38,8 +41,9 @@ def adapters() -> Runs:
 
 def random_play() -> Runs:
     runs, random = [], np.random.default_rng(0)
-    for env in RANDOM:
-        task = catalogue.make_task(layers.preset_env(env))
+    for env, protocol in itertools.product(RANDOM, PROTOCOLS):
+        config = dataclasses.replace(layers.preset_env(env), kwargs=PROTOCOLS[protocol])
+        task = catalogue.make_task(config)
         assert isinstance(task, HostTask)
         game, returns, options = task.make(), [], vars(task.spec.actions)["size"]
         for seed in range(RANDOM_EPISODES):
@@ -50,8 +54,8 @@ def random_play() -> Runs:
             returns.append(score)
         error = statistics.stdev(returns) / len(returns) ** 0.5
         published = presets.published_bounds()["random and human"][env][0]
-        mean = statistics.mean(returns)
-        runs.append({"env": env, "mean": mean, "error": round(error, 2), "published": published})
+        facts = {"env": env, "protocol": protocol, "mean": statistics.mean(returns)}
+        runs.append(facts | {"error": round(error, 2), "published": published})
     return runs
 
 

@@ -154,6 +154,14 @@ def test_a_gpu_launches_few_kernels_and_never_waits_for_the_host(
     assert ("all-reduce" in shown) == (":4" in words)
 
 
+@needs_cuda
+@pytest.mark.slow
+def test_the_continuous_preset_compiles_for_a_gpu():
+    status, shown, told = compile_for("mpo", "env=brax/hopper", "compile_for=h100")
+    assert status == 0, told
+    assert re.search(r"round trips +1 ", shown)  # SOAP's new bases.
+
+
 @pytest.mark.skipif(not needs_cuda.args[0], reason="the GPU compiler is installed")
 def test_a_missing_gpu_compiler_is_named(capsys):
     assert mpo_command(*TINY, "compile_for=h100") == 2

@@ -150,6 +150,8 @@ class CategoricalCritic:
         return jax.tree.map(regrid, layer)
 
     def _projected(self, target: Target) -> Array:
+        # Else XLA fuses the making of the target into these K^2 terms, and Triton fails to compile.
+        target = jax.lax.optimization_barrier(target)
         return (target.probs[..., None] * self._shares(target.atoms)).sum(-2)
 
     def _scattered(self, target: Target) -> Array:
