@@ -8,6 +8,7 @@ import jax
 import jumanji
 import numpy as np
 import pytest
+import yaml
 from numpy.testing import assert_array_equal
 from PIL import Image
 from stoix_like.envs.suites import craftax, sokoban
@@ -147,7 +148,8 @@ def test_every_task_for_several_agents_is_refused(name):
 def test_every_task_trains_from_its_id_and_is_filmed(env, capsys):
     assert run_status("ppo", f"env={env}", "system.rollout_length=8", *BRIEF) == 0
     assert np.isfinite(lines("run")[0]["loss/policy"])
-    found = scores(capsys, "run", "video=a.gif")
+    greedy = yaml.safe_load(Path("run/config.yaml").read_text())["eval"]["greedy"]
+    found = scores(capsys, "run", "video=a.gif", f"greedy={greedy}")
     assert found["mean_return"] == lines("run")[-1]["eval/return"]
     assert ("achievements/collect_wood" in found.get("metrics", {})) == ("craftax" in env)
     with Image.open("a.gif") as film:

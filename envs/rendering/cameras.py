@@ -4,6 +4,7 @@ import os
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from stoix_like.core.environment import Camera
@@ -99,7 +100,7 @@ def jumanji_camera(env: Any) -> Camera | None:
 
     def draw(state: Any) -> np.ndarray:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # It cannot `show`.
-            env.render(state)
+            env.render(jax.device_put(state))  # Some viewers need JAX's own arrays.
         return shown.pop()
 
     return Camera(_PUZZLE_RATE, draw)
