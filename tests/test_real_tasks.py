@@ -118,7 +118,7 @@ def test_a_playground_task_has_its_own_spaces_and_pays_as_it_should():
     task = simulator("playground/cartpolebalance", episode_length=100, action_repeat=2)
     assert (task.spec.id, task.spec.time_limit) == ("playground/CartpoleBalance", 50)
     assert task.spec.signature == "observations of shape (5,) and 1 continuous actions"
-    state, _ = jax.jit(task.reset)(KEY)
+    state, _ = jax.jit(type(task).reset, static_argnums=0)(task, KEY)
     _, after = jax.jit(task.step)(state, np.zeros(1, np.float32), KEY)
     assert 1.8 < after.reward <= 2
 

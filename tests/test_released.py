@@ -12,6 +12,7 @@ import pytest
 
 import stoix_like
 from stoix_like import NetworkConfig
+from stoix_like.config.schema import EvalConfig
 from stoix_like.core.recordings import Lesson, SequenceSpec
 from stoix_like.core.settings import settings_with
 from systems.mpo import MPO, MPOConfig
@@ -76,6 +77,10 @@ def test_a_released_example_runs_unchanged(example):
     words = [] if example.endswith("task") else ["env=gymnax/cartpole", "total_steps=4096"]
     status, out, err = finish(launch(RELEASED / f"{example}.py", *words, env=AS_A_USER))
     assert (status, "Finished at step" in out) == (0, True), err
+
+
+def test_a_frozen_class_that_gained_a_dictionary_can_still_be_a_static_argument():
+    assert len({EvalConfig(), EvalConfig(), EvalConfig(env_kwargs={"size": 3})}) == 2
 
 
 def test_lesson_and_study_can_be_overridden_and_called_under_their_released_names():

@@ -30,6 +30,10 @@
   settings:
     system: {normalise_observations: false}  # They lie in [0, 1], and most cells are mostly 0.
 
+- envs: [craftax/*]
+  settings:
+    eval: {greedy: false}
+
 - envs: [jumanji/sokoban]
   settings:
     eval: {env_kwargs: {split: held_out}}

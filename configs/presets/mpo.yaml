@@ -84,7 +84,7 @@
 
 - envs: [craftax/*]
   settings:
-    eval: {every_steps: 204_800, greedy: false}
+    eval: {every_steps: 204_800}
   accelerator:
     system: {buffer_size: 262_144}
     eval: {every_steps: 4_194_304}

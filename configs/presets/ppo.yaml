@@ -94,7 +94,7 @@
     num_envs: 32
     system: {gamma: 0.925, gae_lambda: 0.625, epochs: 3, minibatches: 4}
     network: {torso: [128, 128], critic_head: []}
-    eval: {every_steps: 204_800, greedy: false}
+    eval: {every_steps: 204_800}
   accelerator:  # The sizes of Craftax's own PPO.
     total_steps: 1_000_000_000
     num_envs: 1024

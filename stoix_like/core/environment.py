@@ -134,7 +134,7 @@ class HostTask:
     isolate: bool = False  # Whether it runs in worker processes unless the user says otherwise.
     max_instances: int | None = None  # The most that each process of a run may have open at once.
     takes_options: bool = False  # Whether an instance has `reset(seed, options)`.
-    schedule: Schedule = dataclasses.field(default_factory=dict)  # What gives those options.
+    schedule: Schedule = dataclasses.field(default_factory=dict, hash=False)  # Gives the options.
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def setting(
 def free_keys(help: str, **properties: Any) -> dict[str, Any]:
     """Declares a dictionary of settings whose keys are not ours to check, such as `env.kwargs`."""
     declared = {"help": help, "free_keys": True, **properties}
-    return dataclasses.field(default_factory=dict, metadata={_DECLARED: declared})
+    return dataclasses.field(default_factory=dict, hash=False, metadata={_DECLARED: declared})
 
 
 def section(default: T, **properties: Any) -> T:

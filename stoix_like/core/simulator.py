@@ -29,7 +29,8 @@ class Simulator:
     env: Environment
     precision: str = "highest"  # Of matrix products: anything less ruins physics on a GPU or TPU.
     reading: EnvSpec | None = None  # How a run reads the environment's spec, if that differs.
-    schedule: Schedule = dataclasses.field(default_factory=dict)  # For `env.with_options`.
+    # For `env.with_options`. Left out of the hash, so that `jax.jit` takes a simulator as static.
+    schedule: Schedule = dataclasses.field(default_factory=dict, hash=False)
     randomiser: Randomiser | None = None  # For `env.model` and `env.with_model`.
     run_step: Array | float = math.inf  # The step at which a reset reads the schedule.
 
