@@ -156,6 +156,7 @@
       policy_stride: 2
       value_samples: 1
       entropy_floor: -0.5
+      epsilon_mean: 0.005
       initial_temperature: 0.03
       dual_learning_rate: 0.01
     network:
