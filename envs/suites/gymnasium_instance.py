@@ -15,6 +15,7 @@ from ..adapting import reported_success
 
 _RESET = "reset(self, *, seed=None, options=None) must return (observation, info)"
 _STEP = "step must return (observation, reward, terminated, truncated, info)"
+_SCALARS = {bool, int, float, np.bool_, np.float32, np.float64}  # Quicker to tell than a size.
 
 
 class GymnasiumInstance:
@@ -40,13 +41,15 @@ class GymnasiumInstance:
 
     def step(self, action: Any) -> tuple:
         """Plays an action in the task's own units, and returns the fields of an `Outcome`."""
-        observation, reward, *ends, self._info = _checked(self.env.step(action), 5, _STEP)
-        if any(np.size(x) != 1 for x in (reward, *ends) if not isinstance(x, bool | float)):
+        result = _checked(self.env.step(action), 5, _STEP)
+        observation, reward, terminated, truncated, self._info = result
+        numbers = reward, terminated, truncated
+        if not _SCALARS.issuperset(map(type, numbers)) and any(np.size(x) != 1 for x in numbers):
             raise UsageError("step must return one reward and two flags, for a single environment.")
         reward = reward.item() if isinstance(reward, np.ndarray) else reward
         mask, success = self._info.get("action_mask"), reported_success(self._info)
         success = None if success is None else bool(success)
-        return observation, reward, *map(bool, ends), mask, success, self._info
+        return observation, reward, bool(terminated), bool(truncated), mask, success, self._info
 
     def other_mask(self) -> Any:
         """A mask under another name in `info`, or from a method such as `action_masks()`."""
@@ -75,7 +78,7 @@ class GymnasiumInstance:
 
 
 def _checked(result: Any, count: int, rule: str) -> Any:
-    if not (isinstance(result, tuple | list) and len(result) == count):
+    if not (isinstance(result, (tuple, list)) and len(result) == count):
         found = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
         raise UsageError(f"{rule}, as in Gymnasium. It returns {found}.")
     if not hasattr(result[-1], "get"):

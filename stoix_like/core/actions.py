@@ -6,6 +6,7 @@ choices, and else of float32. Functions take a batch or one value, and compute w
 NumPy or `jax.numpy`.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -61,8 +62,10 @@ def in_own_dtype(space: Actions, action: Tree) -> Tree:
     """A task's actions as NumPy arrays in the dtypes of its space, and so within its bounds."""
 
     def converted(path: tuple, part: Any) -> np.ndarray:
-        value = np.asarray(spaces.pick(action, path)).astype(part.dtype)
-        return np.asarray(np.clip(value, part.low, part.high)) if isinstance(part, Box) else value
+        value = np.asarray(spaces.pick(action, path))
+        if isinstance(part, Box):
+            return np.asarray(value.astype(part.low.dtype).clip(part.low, part.high))
+        return value.astype(part.dtype)
 
     return spaces.map_parts(converted, space)
 
@@ -93,6 +96,7 @@ def _from_unit(space: Box, unit: Any, xp: Any) -> Any:
     return xp.clip(action, space.low, space.high)
 
 
+@functools.lru_cache  # An actor asks at every step.
 def _bounds(space: Box) -> tuple[np.ndarray, ...]:
     """Where there is no low bound, where there is no high one, and the bounds with 0 there.
 
@@ -105,4 +109,4 @@ def _bounds(space: Box) -> tuple[np.ndarray, ...]:
 
 
 def _is_whole(space: Box) -> bool:
-    return np.issubdtype(space.dtype, np.integer)
+    return space.low.dtype.kind in "iu"

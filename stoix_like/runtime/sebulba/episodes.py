@@ -83,7 +83,9 @@ class HostEpisodes:
             tallies = self._tallies[numbers]
             self._tallies[numbers] = task_metrics.added(metrics, tallies, scalars[:, 4:])
         obs = self._encoded(parts, mask, np.asarray(self.obs.step_count)[numbers] + 1)
-        obs, reward, unstable = stabilised(obs, reward, terminated + truncated > 0, np)
+        ended, unstable = terminated + truncated > 0, np.zeros(len(numbers), bool)
+        if ended.any():
+            obs, reward, unstable = stabilised(obs, reward, ended, np)
         obs = obs._replace(memory=_take(memory, numbers))
         self._update(numbers, obs, self.score[numbers] + reward)
         terminated = (terminated > 0) | unstable
