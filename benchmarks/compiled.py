@@ -39,7 +39,7 @@ class Program(NamedTuple):
 
 def of_kernels() -> list[Program]:
     pairs = ("mpo gymnax/pendulum", "vmpo gymnax/cartpole", "spo gymnax/Breakout-MinAtar")
-    return [Program(*pair.split(), keys={}) for pair in (*pairs, "mpo brax/hopper")]
+    return [Program(system, env, {}) for system, env in map(str.split, (*pairs, "mpo brax/hopper"))]
 
 
 def of_presets() -> list[Program]:

@@ -109,7 +109,7 @@ def halving_policy(
         particles = jax.tree.map(lambda x: x[parent], particles)
         return (particles, _next_actions(particles.policy, parent, action_key), tally), None
 
-    owner = seat % legal.sum()
+    owner = jnp.mod(seat, legal.sum())
     states, priors = jax.tree.map(
         lambda x: jnp.broadcast_to(x, (count, *x.shape)), (root.embedding, root.prior)
     )
