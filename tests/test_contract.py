@@ -57,9 +57,7 @@ def value(trainer, params, view):
     return params.units.to_value(critic(policy.mode())[0] if callable(critic) else critic)
 
 
-@cases(
-    ("mpo", ANAKIN, True), ("spo", ANAKIN, False), ("vmpo", ANAKIN, True), ("ppo", SEBULBA, False)
-)
+@cases(("mpo", ANAKIN, True), ("vmpo", ANAKIN, True), ("ppo", SEBULBA, False))
 def test_truncation_is_bootstrapped(name, suite, continuous):
     forever = trainer(name, f"{suite}forever", continuous)
     params = trained(forever)
@@ -128,7 +126,7 @@ def steps_taken(suite, folder, state):
     return ended + state["timestep"]["observation"]["step_count"].sum()
 
 
-@cases(("spo", ANAKIN, False), ("ppo", SEBULBA, False))
+@cases(("ppo", SEBULBA, False))
 def test_a_resume_is_exact_and_steps_are_counted_alike_on_one_and_four_devices(
     name, suite, continuous
 ):

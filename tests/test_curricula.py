@@ -56,7 +56,7 @@ def train(task, run_dir="run", total_steps=56, **more):
     return lines(support.train(PPO, nest_keys(settings | {"run_dir": run_dir})))
 
 
-@pytest.mark.parametrize("task", [Paying, PayingOnHost])
+@pytest.mark.parametrize("task", [Paying, pytest.param(PayingOnHost, marks=pytest.mark.slow)])
 def test_a_schedule_follows_the_runs_step_through_a_resume(task, capsys):
     *training, evaluation = train(task)
     ends = np.arange(1, 10) * LENGTH * ENVS

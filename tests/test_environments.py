@@ -119,6 +119,7 @@ def test_the_stored_successor_is_the_next_observation_unless_an_episode_ended():
     assert_array_equal(same, ~after.last[:-1])
 
 
+@pytest.mark.slow
 def test_every_brax_episode_has_a_start_of_its_own():
     sim = simulator("brax/reacher", backend="spring", episode_length=2)
     before, after = play(sim, 10)

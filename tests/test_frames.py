@@ -90,6 +90,7 @@ def test_minatars_grids_are_binary(game):
     assert np.unique(stored.obs.agent_view).tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact():
     words = [*TINY, "system.compact_replay=true", "anneal_steps=320"]
     for run, steps in (("whole", 320), ("parts", 128), ("parts", 320)):

@@ -51,7 +51,7 @@ def assert_agrees_with_one_process(*words):
 
 
 @pytest.mark.usefixtures("unrolled_threefry")
-def test_two_processes_agree_with_one_save_together_and_resume_on_one():
+def test_two_processes_agree_with_one_and_save_together():
     (status, shown, _), (other_status, other_shown, _) = map(finish, pair())
     assert (status, other_status) == (0, 0)
     assert "4 x cpu in 2 processes" in shown
@@ -59,6 +59,10 @@ def test_two_processes_agree_with_one_save_together_and_resume_on_one():
     assert "Finished" not in other_shown
     assert_agrees_with_one_process()
 
+
+@pytest.mark.slow
+def test_a_signal_to_one_process_stops_both_and_the_run_resumes_on_one():
+    assert [finish(x)[0] for x in pair()] == [0, 0]
     first, second = pair(*ENDLESS)
     wait_for(lambda: steps_saved("run")[-1] > 320, second)
     second.send_signal(signal.SIGTERM)  # Only one hears of the preemption.

@@ -45,15 +45,20 @@ def test_the_best_policy_and_its_values_are_found(continuous):
     assert_takes_the_detour(trainer("detour", continuous))
 
 
+MORE_OPTIONS = [
+    (True, {"critic": "categorical", "network": (("shared", False), ("layer_norm", True))}),
+    (False, {"critic": "two_hot", "normalise_values": False, "support": (-1, 3)}),
+    (False, {"critic": "categorical"}),
+    (True, {"returns": "retrace", "per_dimension": False}),
+    (True, {"normalise_observations": False}),
+]
+
+
 @pytest.mark.parametrize(
     ("continuous", "settings"),
     [
-        (True, {"critic": "categorical", "network": (("shared", False), ("layer_norm", True))}),
         (False, {"critic": "hl_gauss", "returns": "retrace", "sequence_length": 2}),
-        (False, {"critic": "two_hot", "normalise_values": False, "support": (-1, 3)}),
-        pytest.param(False, {"critic": "categorical"}, marks=pytest.mark.slow),
-        pytest.param(True, {"returns": "retrace", "per_dimension": False}, marks=pytest.mark.slow),
-        pytest.param(True, {"normalise_observations": False}, marks=pytest.mark.slow),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_OPTIONS),
     ],
     ids=str,
 )

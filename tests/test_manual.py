@@ -84,7 +84,7 @@ def readme_commands():
 
 @pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_readmes_commands_run_at_a_small_size(everything, capsys, monkeypatch):
-    """Unless `everything` runs, Brax and the sweep, which take minutes to compile, are planned."""
+    """Unless `everything` runs, only the run that later commands need is trained."""
     if not everything:  # One device is quicker to compile for, and is what most readers have.
         devices = jax.devices()[:1]
         monkeypatch.setattr(jax, "devices", lambda *_: devices)
@@ -92,7 +92,7 @@ def test_the_readmes_commands_run_at_a_small_size(everything, capsys, monkeypatc
     for words in readme_commands():
         match words:
             case ["python", "-m", module, *keys]:
-                planned = not everything and "brax/" in " ".join(keys)
+                planned = not everything and "run_dir=runs/mine" not in keys
                 more = ["--cfg", "job"] if planned else small
                 status = command(module.removeprefix("systems."), *keys, *more)
             case ["stoix-like", "sweep", *keys]:

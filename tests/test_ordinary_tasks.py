@@ -108,7 +108,7 @@ def test_it_is_learnt_and_plays_as_well_from_python_and_from_onnx(system, name):
 @pytest.mark.parametrize(
     ("system", "name"),
     [
-        ("mpo", "Forbidding nested"),
+        slow("mpo", "Forbidding nested"),
         *(slow("ppo", f"Forbidding {form}") for form in ("observation", "tuple")),
         slow("vmpo", "MaskBehindWrappers"),
         *(slow("ppo", name) for name in ("Switches", "HybridTuple", "Panel", "Mission", "Lidar")),

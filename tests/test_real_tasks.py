@@ -154,7 +154,8 @@ def test_a_rigid_body_is_filmed(task, capsys):
         assert "viewer" in Path("a.html").read_text()
 
 
-@pytest.mark.parametrize("task", ["fast", pytest.param("reacher", marks=slow)])
+@slow
+@pytest.mark.parametrize("task", ["fast", "reacher"])
 def test_spo_searches_through_brax(task):
     sizes = ["system.search_depth=3", "system.resample_period=2", "system.num_particles=4"]
     words = [*TINY, *sizes, f"env=brax/{task}", "env.kwargs.episode_length=30", "eval.search=true"]

@@ -134,8 +134,11 @@ def test_presets_apply_by_task_then_family_and_yield_to_what_is_given(capsys):
         != resolved(capsys, "env=gymnax/snake")["total_steps"]
     )
     assert resolved(capsys, "env=brax/ant")["env"]["kwargs"] == {"backend": "spring"}
-    given = resolved(capsys, "env.kwargs.backend=mjx", "env=brax/ant", "network=separate")
-    assert (given["env"]["kwargs"], given["network"]["shared"]) == ({"backend": "mjx"}, False)
+    given = resolved(capsys, "env.kwargs.backend=positional", "env=brax/ant", "network=separate")
+    assert (given["env"]["kwargs"], given["network"]["shared"]) == (
+        {"backend": "positional"},
+        False,
+    )
     assert given["preset"] == "cpu"
     assert resolved(capsys, "env=brax/ant", "preset=accelerator")["num_envs"] > given["num_envs"]
 

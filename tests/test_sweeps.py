@@ -101,6 +101,7 @@ def test_the_final_evaluation_is_on_fresh_seeds_and_can_be_repeated(sweep, capsy
     assert selected["settings"] == {"system.learning_rate": [1e-3, 3e-2][means.index(max(means))]}
 
 
+@pytest.mark.slow
 def test_damage_is_mended_and_nothing_is_deleted(sweep):
     edit("sweep/selection.json", "selected", "chosen")
     assert sweep()[::2] == (0, ["select"])  # It comes out the same, so the report stands.

@@ -55,7 +55,7 @@ def words_for(task):
     return [*words, "allow=tests.test_task_metrics", *["actors.workers=0"] * (task == "OnHost")]
 
 
-@pytest.mark.parametrize("task", ["InJax", "OnHost"])
+@pytest.mark.parametrize("task", [pytest.param("InJax", marks=pytest.mark.slow), "OnHost"])
 def test_metrics_reach_the_log_an_evaluation_and_a_report(task, capsys):
     asked = [f"env.metrics.cost.{kind}={kind}" for kind in KINDS]
     asked += ["env.metrics.absent=sum"] * (task == "OnHost")
