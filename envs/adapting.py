@@ -61,5 +61,8 @@ def traced_space(observation: Tree) -> Tree:
 
 def reported_success(*reports: Mapping[str, Any]) -> Any:
     """The first `is_success` or `success` entry in these dictionaries, or None if there is none."""
-    keys = ("is_success", "success")
-    return next((report[key] for report in reports for key in keys if key in report), None)
+    for report in reports:
+        for key in ("is_success", "success"):
+            if key in report:
+                return report[key]
+    return None

@@ -53,8 +53,9 @@ class GymnasiumInstance:
 
     def other_mask(self) -> Any:
         """A mask under another name in `info`, or from a method such as `action_masks()`."""
-        for name in (name for name in masks.NAMES if name in self._info):
-            return self._info[name]
+        for name in masks.NAMES:
+            if name in self._info:
+                return self._info[name]
         found = self._mask_name and self.env.get_wrapper_attr(self._mask_name)
         return found() if callable(found) else found
 

@@ -101,12 +101,14 @@ class EnvGroup:
             seed, *step = np.atleast_1d(argument)
             options = curriculum.values_at(recipe.schedule, *step)
             arguments = [seed, {name: float(x) for name, x in options.items()}]
-        *outcome, mask, success, report = (*getattr(env, method)(*arguments), None)[:7]
+        outcome = (*getattr(env, method)(*arguments), None)
+        observation, reward, terminated, truncated, mask, success, report = outcome[:7]
         own = task_metrics.read(recipe.metrics, report) if recipe.metrics else ()
         if mask is None and recipe.other_masks and hasattr(env, "other_mask"):
             mask = env.other_mask()
         self._pulse()
-        return *outcome, mask if recipe.mask_width else None, success, own
+        mask = mask if recipe.mask_width else None
+        return observation, reward, terminated, truncated, mask, success, own
 
 
 def described(error: BaseException) -> Failure:
