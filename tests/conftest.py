@@ -62,6 +62,13 @@ def unrolled_threefry(threefry_patch, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def blank_curves(request, monkeypatch):
+    """Spares the default tier's many tiny runs Matplotlib. Those of a shared fixture still draw."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("stoix_like.experiment.callbacks.curve.draw", lambda *_: b"")
+
+
+@pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))

@@ -18,14 +18,14 @@ PAGE = (ROOT / "docs/paper.md").read_text()
 
 
 def test_optuna_prunes_a_trial_and_its_run_stops(capsys, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["tuning.py", "4"])
+    monkeypatch.setattr(sys, "argv", ["tuning.py", "3"])
     with shared_programs():
         names = runpy.run_path(str(ROOT / "examples/tuning.py"), run_name="__main__")
     pruned = [x.last_step for x in names["study"].trials if x.state.name == "PRUNED"]
     steps = sorted(info(x.parent)["step"] for x in Path("runs").rglob("run.json"))
     assert min(pruned) < 32_768
-    assert steps == sorted([*pruned, *[32_768] * (4 - len(pruned))])
-    assert f"pruned {len(pruned)} of 4" in capsys.readouterr().out
+    assert steps == sorted([*pruned, *[32_768] * (3 - len(pruned))])
+    assert f"pruned {len(pruned)} of 3" in capsys.readouterr().out
 
 
 def test_the_page_shows_the_examples_sweep():

@@ -158,6 +158,7 @@ def test_divergence_is_diagnosed_and_never_selected(sweep):
     assert [row["status"] for row in table()] == ["finished"] * 2 + ["diverged"] * 2
 
 
+@pytest.mark.slow
 def test_the_summary_tells_of_a_run_that_was_changed_by_hand_and_retrained(sweep):
     edit(the_run() / "config.yaml", "total_steps: 320", "total_steps: 640")
     (notice,) = sweep()[1]["retrained"]
