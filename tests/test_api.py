@@ -108,6 +108,7 @@ def test_the_example_algorithm_learns_on_four_devices_resumes_and_is_evaluated(c
     assert (run.metrics[0]["step"], len(info("run")["devices"])) == (256, 4)
 
 
+@pytest.mark.slow
 def test_the_example_of_a_changed_loss_keeps_the_presets_and_changes_learning(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     from changed_loss import SoftMPO

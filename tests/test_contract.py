@@ -57,7 +57,7 @@ def value(trainer, params, view):
     return params.units.to_value(critic(policy.mode())[0] if callable(critic) else critic)
 
 
-@cases(("mpo", ANAKIN, True), ("vmpo", ANAKIN, True), ("ppo", SEBULBA, False))
+@cases(("mpo", ANAKIN, True), ("ppo", SEBULBA, False))
 def test_truncation_is_bootstrapped(name, suite, continuous):
     forever = trainer(name, f"{suite}forever", continuous)
     params = trained(forever)

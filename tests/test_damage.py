@@ -69,7 +69,7 @@ def damage_one(run, random):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(x, marks=pytest.mark.slow) for x in range(8, 200))]
+    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 200))]
 )
 def test_after_any_damage_a_resume_is_right_or_changes_nothing(runs, run, seed, capsys):
     file, how = damage_one(run, np.random.default_rng(seed))

@@ -65,12 +65,18 @@ def test_every_task_runs_without_a_display():
         assert_depends_on_its_seed_alone(f"{domain}-{task}")
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_the_preset_resumes_exactly_and_is_filmed(workers):
-    words = ["env=dmc/cartpole-swingup", "env.kwargs.time_limit=0.2", *support.TINY_CONTINUOUS]
-    assert mpo_run(*words, "run_dir=whole") == 0
-    assert mpo_run(*words, "run_dir=parts", "total_steps=96", "anneal_steps=192") == 0
-    assert mpo_run("run_dir=parts", "total_steps=192", f"actors.workers={workers}") == 0
-    assert_same_bits(saved_state("whole"), saved_state("parts"))
-    assert tool_command("evaluate", "whole", "episodes=1", "video=pole.gif") == 0
+POLE = ["env=dmc/cartpole-swingup", "env.kwargs.time_limit=0.2", *support.TINY_CONTINUOUS]
+
+
+def test_the_preset_trains_and_is_filmed():
+    assert mpo_run(*POLE, "run_dir=run") == 0
+    assert tool_command("evaluate", "run", "episodes=1", "video=pole.gif") == 0
     assert Image.open("pole.gif").n_frames > 5
+
+
+@pytest.mark.slow
+def test_the_preset_resumes_exactly_in_workers():
+    assert mpo_run(*POLE, "run_dir=whole") == 0
+    assert mpo_run(*POLE, "run_dir=parts", "total_steps=96", "anneal_steps=192") == 0
+    assert mpo_run("run_dir=parts", "total_steps=192", "actors.workers=1") == 0
+    assert_same_bits(saved_state("whole"), saved_state("parts"))

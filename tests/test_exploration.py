@@ -39,7 +39,11 @@ def test_each_length_of_hold_has_an_equal_share_of_the_time(lag):
 
 
 @pytest.mark.parametrize(
-    ("task", "continuous"), [("probe/endless", False), ("gymnasium/tests.tasks:walk", True)]
+    ("task", "continuous"),
+    [
+        pytest.param("probe/endless", False, marks=pytest.mark.slow),
+        ("gymnasium/tests.tasks:walk", True),
+    ],
 )
 def test_both_runtimes_hold_the_noise_across_rollouts(task, continuous):
     sim = simulator(task, continuous=continuous)
@@ -60,7 +64,7 @@ def test_the_entropys_weight_rises_below_the_floor_and_is_a_bonus(entropy, rises
     assert 0.01 * by_weight == pytest.approx(-0.2 if rises else 0.2)
 
 
-@pytest.mark.parametrize("reward", [0.0, -1.0])
+@pytest.mark.parametrize("reward", [0.0, pytest.param(-1.0, marks=pytest.mark.slow)])
 def test_nothing_is_learnt_before_the_first_reward(reward):
     sim = simulator("probe/forever", reward_scale=reward)
     trainer = Trainer(small_mpo(sim.spec, await_reward=True, updates=1), sim)

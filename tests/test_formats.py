@@ -49,7 +49,8 @@ def test_it_resumes(name, capsys):
     assert gradient_steps(run) > gradient_steps(FIXTURES / name)
 
 
-@pytest.mark.parametrize("name", [pytest.param("vmpo", marks=pytest.mark.slow), "ppo"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vmpo", "ppo"])
 def test_an_on_policy_run_with_its_settings_resumes_exactly(name):
     """V-MPO has memory and a JAX task, and PPO has actors. The test above compiles for both."""
     settings = yaml.safe_load((FIXTURES / name / "config.yaml").read_text())

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from stoix_like.core.spaces import Discrete
 from tests.support import Trainer, observation, simulator, small_mpo
 
-BOTH = pytest.mark.parametrize("continuous", [False, True], ids=["discrete", "continuous"])
 ITERATIONS = 250
 
 
@@ -40,12 +39,13 @@ def assert_takes_the_detour(trainer):
         assert_allclose(first[1], 1, atol=0.2)
 
 
-@BOTH
+@pytest.mark.parametrize("continuous", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_best_policy_and_its_values_are_found(continuous):
     assert_takes_the_detour(trainer("detour", continuous))
 
 
-MORE_OPTIONS = [
+OPTIONS = [
+    (False, {"critic": "hl_gauss", "returns": "retrace", "sequence_length": 2}),
     (True, {"critic": "categorical", "network": (("shared", False), ("layer_norm", True))}),
     (False, {"critic": "two_hot", "normalise_values": False, "support": (-1, 3)}),
     (False, {"critic": "categorical"}),
@@ -54,14 +54,8 @@ MORE_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("continuous", "settings"),
-    [
-        (False, {"critic": "hl_gauss", "returns": "retrace", "sequence_length": 2}),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in MORE_OPTIONS),
-    ],
-    ids=str,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("continuous", "settings"), OPTIONS, ids=str)
 def test_every_option_learns(continuous, settings):
     assert_takes_the_detour(trainer("detour", continuous, **settings))
 

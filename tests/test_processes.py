@@ -117,16 +117,31 @@ def pip(*words):
     subprocess.run([sys.executable, "-m", "pip", words[0], *offline, *words[1:]], check=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_installed_package_runs_beside_a_users_own_folders(source, tmp_path):
+@pytest.fixture
+def project(in_scratch_folder):
     junk = shutil.ignore_patterns(".*", "runs", "wandb", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, "project", ignore=junk)
+    return shutil.copytree(ROOT, Path("project").absolute(), ignore=junk)
+
+
+def wheel_of(project):
+    pip("wheel", str(project))
+    (wheel,) = Path().glob("*.whl")
+    return wheel
+
+
+def test_the_wheel_holds_two_packages_with_the_suites_and_presets_inside(project):
+    names = set(zipfile.ZipFile(wheel_of(project)).namelist())
+    assert {x.split("/")[0] for x in names if "dist-info" not in x} == {"stoix_like", "systems"}
+    inside = [*(project / "envs").rglob("*.py"), *(project / "configs").rglob("*.yaml")]
+    assert inside
+    assert {f"stoix_like/{x.relative_to(project)}" for x in inside} <= names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_runs_beside_a_users_own_folders(source, project, tmp_path):
     if source == "wheel":
-        pip("wheel", "./project")
-        (wheel,) = Path().glob("*.whl")
-        tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
-        assert {top for top in tops if "dist-info" not in top} == {"stoix_like", "systems"}
-        pip("install", "--target=site", str(wheel))
+        pip("install", "--target=site", str(wheel_of(project)))
     else:
         git = ["git", "-C", "project", "-c", "user.name=test", "-c", "user.email=test@example.org"]
         for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):

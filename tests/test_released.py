@@ -172,7 +172,9 @@ def test_a_setting_that_a_subclass_declares_again_keeps_its_meaning():
     }
 
 
-@pytest.mark.parametrize("name", ["privileged", "float_image"])
+@pytest.mark.parametrize(
+    "name", ["privileged", pytest.param("float_image", marks=pytest.mark.slow)]
+)
 def test_a_released_run_keeps_its_reading_of_the_task(name, capsys):
     """One has a policy that sees `privileged_state`, and the other an unstandardised image."""
     run = shutil.copytree(RELEASED / name, Path(name))

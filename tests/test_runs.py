@@ -201,7 +201,8 @@ def test_a_run_compiles_its_learner_once_and_resumes_on_other_devices(whole, cop
     assert (len(traces), len(info(copy)["devices"]), info(copy)["step"]) == (1, 2, 512)
 
 
-@pytest.mark.parametrize("devices", [pytest.param(n, marks=pytest.mark.slow) for n in (1, 2)] + [4])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2, 4])
 def test_the_environments_own_counters_agree_with_the_log(devices):
     network, system = {"torso": [], "critic_head": []}, {"updates": 1, "batch_size": 4}
     overrides = {

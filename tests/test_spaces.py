@@ -14,8 +14,9 @@ from stoix_like.networks.cpu_kernels import plain_convolution
 from tests.support import mpo_command, saved_state, tool_command
 from tests.tasks import Match
 
-QUICK = [("mpo", "image", "several"), ("ppo", "nested", "matrix"), ("vmpo", "numbers", "discrete")]
+QUICK = [("mpo", "image", "several"), ("ppo", "nested", "matrix")]
 SLOW = [
+    ("vmpo", "numbers", "discrete"),
     *[("mpo", "nested", "matrix"), ("mpo", "category", "discrete"), ("ppo", "image", "several")],
     *[("ppo", "category", "discrete"), ("vmpo", "nested", "several"), ("vmpo", "image", "matrix")],
 ]

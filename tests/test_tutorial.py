@@ -53,6 +53,7 @@ def labels(output):
     return set(re.findall(r'^ *[a-zA-Z][\w.]*|"[\w/]+"', output, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_at_a_tiny_size(capsys, monkeypatch, request):
     monkeypatch.syspath_prepend(Path.cwd())
     request.addfinalizer(lambda: sys.modules.pop("parking", None))
