@@ -32,7 +32,7 @@ XQC = {
     "dmc/finger-turn_hard": 326,
 }
 MUJOCO, DMC = list(XQC)[:5], list(XQC)[5:]
-SEEDS = measure.SEEDS[2:5]  # Seed 0 was seen while tuning, and on MuJoCo so was seed 1.
+SEEDS = [4, 5, 6]  # The first four were seen while tuning.
 PATIENCE = 4 * 3600
 
 
@@ -56,24 +56,26 @@ WITHOUT = {  # The preset with one part taken out.
     "one Q head": "network.q_heads=1",
     "scalar critic": "system.critic=scalar",
     "no entropy floor": "system.entropy_floor=null",
-    "constant discount": "system.anneal_gamma=false",
     "uniform replay": "system.recency=null",
 }
 TABLES = {
     "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in SEEDS],
-    "dmc": [Run(env, seed, 50_000) for env in DMC for seed in measure.SEEDS[1:4]],
-    "long": [Run("gymnasium/Walker2d-v5", 2, 500_000), Run("dmc/humanoid-walk", 2, 250_000)],
+    "dmc": [Run(env, seed, 50_000) for env in DMC for seed in SEEDS],
+    "long": [Run("gymnasium/Walker2d-v5", 4, 500_000), Run("dmc/humanoid-walk", 4, 250_000)],
     "ablations": [
-        Run(env, seed, 50_000, *variant)
+        Run(env, seed, 20_000, *variant)
         for variant in WITHOUT.items()
-        for env in ("gymnasium/HalfCheetah-v5", "gymnasium/Walker2d-v5")
-        for seed in SEEDS[:2]
+        for env in ("gymnasium/HalfCheetah-v5", "dmc/walker-run")
+        for seed in (100, 101)
     ],
 }
 
 
 def measured(folder: Path, run: Run) -> dict[str, Any]:
-    """The last evaluation, the curve and the cost. A run that was cut short starts again."""
+    """The last checkpoint's score, the curve and the cost. A run that was cut short starts again.
+
+    An ablation's score is its last evaluation, which saves a fifth of its time.
+    """
     home = folder / "-".join(map(str, run[:4])).replace("/", "-").replace(" ", "_")
     if not (result := home / "result.json").exists():
         shutil.rmtree(home, ignore_errors=True)
@@ -82,8 +84,10 @@ def measured(folder: Path, run: Run) -> dict[str, Any]:
             lines, cost = measure.train(
                 "mpo", str(home), cache, *words, *run.keys.split(), patience=PATIENCE
             )
-        curve = measure.evaluations(lines)
-        facts = {**run._asdict(), "return": curve[-1][2], **cost, "curve": curve}
+            curve = measure.evaluations(lines)
+            as_is = run in TABLES["ablations"]
+            score = curve[-1][2] if as_is else measure.final_return(str(home), cache, "episodes=50")
+        facts = {**run._asdict(), "return": score, **cost, "curve": curve}
         result.write_text(json.dumps(facts))
     return json.loads(result.read_text())
 

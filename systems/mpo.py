@@ -24,7 +24,7 @@ from stoix_like.core.settings import inherited, setting
 from stoix_like.core.simulator import WorldModel
 from stoix_like.core.spaces import choice_sizes, in_words
 from stoix_like.core.system import Mode, NetworkConfig
-from stoix_like.core.types import Key, Metrics, Observation, Tree
+from stoix_like.core.types import Agent, Key, Metrics, Observation, Tree
 from stoix_like.rl.actor_critic import select_action
 from stoix_like.rl.critics import Target
 from stoix_like.rl.duals import (
@@ -67,6 +67,9 @@ class MPOConfig(QCriticConfig, ImitationConfig, ReplayConfig, DualConfig):
     entropy_floor: float | None = setting(
         None, "A dual holds the policy's entropy at or above this, in nats an action dimension."
     )
+    sparse_entropy: float | None = setting(
+        None, "Raises that floor by this, times the share of recent steps with no reward.", least=0
+    )
 
 
 class Batch(NamedTuple):
@@ -96,6 +99,13 @@ class MPO(QCritic[MPOConfig]):
                 "system.e_step_form=gradient needs continuous actions, not"
                 f" {in_words(spec.actions)}."
             )
+
+    def init(self, key: Key) -> Agent:
+        """The new agent, which keeps count of rewards if its entropy's floor goes by them."""
+        agent = super().init(key)
+        if self.config.sparse_entropy is not None and agent.params.rewarded_share is None:
+            return agent._replace(params=agent.params._replace(rewarded_share=jnp.float32(0)))
+        return agent
 
     def initial_duals(self) -> Duals:
         """The temperature, the alphas, and the entropy's weight if that has a floor."""
@@ -171,10 +181,17 @@ class MPO(QCritic[MPOConfig]):
         loss = loss + temperature_loss + policy_loss + kl_loss
         metrics = {**metrics, "loss/policy": policy_loss, **e_metrics, **m_metrics}
         if config.entropy_floor is not None:
-            floor = config.entropy_floor * self.action_dimensions
+            floor = self._entropy_floor(params) * self.action_dimensions
             entropy_loss, h_metrics = entropy_penalty(entropy, duals.entropy_weight, floor)
             loss, metrics = loss + entropy_loss, {**metrics, **h_metrics}
         return loss, metrics
+
+    def _entropy_floor(self, params: Params) -> Array:
+        """In nats for each action dimension, as []."""
+        floor, extra = jnp.float32(self.config.entropy_floor), self.config.sparse_entropy
+        if extra is None or params.rewarded_share is None:
+            return floor
+        return floor + extra * (1 - params.rewarded_share)
 
     def _climb(
         self, policy: Any, q: Callable, duals: Duals, key: Key

@@ -77,6 +77,19 @@ def test_the_large_preset_has_the_same_parts_and_larger_sizes():
     assert large.system.returns == usual.system.returns == "trace"
 
 
+def test_the_quick_preset_takes_fewer_gradient_steps_for_each_step_of_the_task():
+    usual, quick = (settings("env=dmc/dog-run", f"preset={x}") for x in ("cpu", "quick"))
+    assert (quick.network, quick.system.updates) == (usual.network, usual.system.updates)
+    assert quick.num_envs == 8 * usual.num_envs
+    with pytest.raises(UsageError, match="no preset=quick"):
+        settings("env=gymnax/cartpole", "preset=quick")
+
+
+def test_exploration_that_is_asked_for_does_not_depend_on_the_rewards():
+    given = settings("env=dmc/dog-run", "system.noise_hold=8", "system.entropy_floor=0").system
+    assert (given.hold_below, given.sparse_entropy) == (None, None)
+
+
 def test_a_task_that_the_preset_had_to_see_is_not_made_again(monkeypatch):
     made, make = [], catalogue.make_task
     monkeypatch.setattr(catalogue, "make_task", lambda env: made.append(env) or make(env))
@@ -127,7 +140,15 @@ def test_it_finds_the_best_policy_and_its_values_in_any_units_and_exports():
     units = ["env.kwargs.reward_scale=1e4", "env.kwargs.observation_shift=300"]
     sizes = ["network.action_head=[16]", "network.critic_head=[16,16]", "system.batch_size=32"]
     budget = ["system.warmup_steps=256", "system.updates=16", "total_steps=3200"]
-    run = train(*OWN, *units, *sizes, *budget, "system.gamma=0.9", "run_dir=run")
+    run = train(
+        *OWN,
+        *units,
+        *sizes,
+        *budget,
+        "system.gamma=0.9",
+        "system.entropy_floor=-0.5",
+        "run_dir=run",
+    )
     *_, training, evaluation = support.lines(run)
     assert evaluation["eval/return"] == 2e4
     assert training["critic/target"] == pytest.approx(1.8e4, rel=0.1)

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from stoix_like.core.collectives import AXIS
 from stoix_like.core.held_noise import held_key
 from stoix_like.rl.duals import entropy_penalty
 from stoix_like.rl.off_policy import Step
+from stoix_like.rl.params import RECENT_STEPS
 from stoix_like.rl.replay import Replay, ReplayConfig
 from tests.support import KEY, Trainer, assert_same_bits, simulator, small_mpo
 
@@ -55,6 +57,28 @@ def test_both_runtimes_hold_the_noise_across_rollouts(task, continuous):
     held = np.mean([1 - 1 / length for length in (1, 2, 4, 8)])
     assert repeated == pytest.approx(held if continuous else held + (1 - held) / 2, abs=0.08)
     assert len(np.unique(action, axis=0)) == 16
+
+
+@pytest.mark.parametrize("reward", [0.0, 1.0])
+def test_noise_is_held_only_while_rewards_are_rare(reward):
+    sim = simulator("probe/forever", continuous=True, reward_scale=reward)
+    system = small_mpo(sim.spec, noise_hold=8, hold_below=0.05, warmup_steps=10_000, updates=1)
+    state, _ = Trainer(system, sim).run(4)
+    action = np.squeeze(state.buffer_state.experience.action)[:, : 4 * system.config.rollout_length]
+    repeated = (np.diff(action) == 0).mean()
+    assert repeated == 0 if reward else repeated > 0.2
+
+
+def test_the_entropys_floor_rises_with_the_share_of_steps_that_have_no_reward():
+    spec = simulator("probe/forever", continuous=True).spec
+    system = small_mpo(spec, entropy_floor=-0.5, sparse_entropy=1.0)
+    params = jax.eval_shape(system.init, KEY).params
+    assert params.rewarded_share is not None
+    params = params._replace(rewarded_share=jnp.float32(1))
+    assert system._entropy_floor(params) == -0.5
+    rewards = jnp.tile(jnp.array([0, 0, 0, -2.0]), (1, RECENT_STEPS // 2, 1))
+    floor = jax.vmap(lambda x: system._entropy_floor(params.with_rewarded_share(x)), axis_name=AXIS)
+    assert floor(rewards) == pytest.approx(-0.5 + 0.75 / 2)
 
 
 @pytest.mark.parametrize(("entropy", "rises"), [(-0.7, True), (-0.3, False)])

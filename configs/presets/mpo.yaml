@@ -134,7 +134,7 @@
       preconditioner: soap
       learning_rate: 2.0e-3
       anneal: true
-      anneal_to: 0.15
+      anneal_to: 0.05
       anneal_gamma: true
       ema_decay: 0.995
       max_grad_norm: 100
@@ -156,6 +156,9 @@
       policy_stride: 2
       value_samples: 1
       entropy_floor: -0.5
+      sparse_entropy: 1
+      noise_hold: 64
+      hold_below: 0.05
       epsilon_mean: 0.005
       initial_temperature: 0.03
       dual_learning_rate: 0.01
@@ -170,6 +173,11 @@
     eval: {every_steps: 10_000, episodes: 10}
   one_action:  # With so little to learn at each step, a longer horizon is affordable.
     system: {gamma: 0.995}
+  quick:
+    total_steps: 400_000
+    num_envs: 32
+    system: {gamma: 0.997, n_step: 12, anneal_gamma: false}
+    eval: {every_steps: 20_000}
   large:
     total_steps: 1_000_000
     system:
@@ -186,6 +194,10 @@
     system: {critic: hl_gauss}
   system.normalise_values=false:
     system: {critic: scalar}
+  system.entropy_floor=*:
+    system: {sparse_entropy: null}
+  system.noise_hold=*:
+    system: {hold_below: null}
   network.shared=true:
     network: {torso: [128], action_head: [128], critic_head: [128, 128]}
 

@@ -125,9 +125,9 @@ def _tuned(
         env = given.env.name
         return list(presets.tuned_layers(system, env, *sections, dimensions=dimensions))
 
-    if preset == "large" and layers(preset) == layers():
+    if preset in ("large", "quick") and layers(preset) == layers():
         raise UsageError(
-            f"{system} has no preset=large for {given.env.name}. MPO has, for continuous tasks"
+            f"{system} has no preset={preset} for {given.env.name}. MPO has, for continuous tasks"
             " other than the classic ones."
         )
     cases = {"memory": own.get("network", {}).get("memory"), "offline": given.dataset.offline}

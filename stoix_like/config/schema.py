@@ -247,7 +247,7 @@ class RunConfig(Generic[C]):
         **_HOST_ONLY,
     )
     num_envs: int = setting(16, "Environments, over all devices.", least=1, split=True)
-    preset: Literal["cpu", "accelerator", "large"] | None = setting(
+    preset: Literal["cpu", "accelerator", "large", "quick"] | None = setting(
         None,
         "Which presets to start from. Default: `cpu` or `accelerator`, by the hardware.",
         defines_method=False,

@@ -66,6 +66,12 @@ class SystemConfig:
         least=1,
         most=4096,
     )
+    hold_below: float | None = setting(
+        None,
+        "Use `noise_hold` only while a smaller share than this of recent steps has any reward.",
+        above=0,
+        most=1,
+    )
 
     def least_sizes(self, num_envs: int) -> dict[str, int]:
         """By name, the smallest valid values of the sizes that must grow with `num_envs`."""
@@ -218,6 +224,10 @@ class System(Player, Generic[C]):
     @abstractmethod
     def init(self, key: Key) -> Agent:
         """Makes the agent before any experience, with a buffer for all `num_envs` environments."""
+
+    def holds_noise(self, params: Tree) -> Array | bool:
+        """Whether `config.noise_hold` applies to acting with these parameters, as []."""
+        return True
 
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
         """Stores this device's rollout [T, B]. It runs before `learn`, and alone during warm-up."""

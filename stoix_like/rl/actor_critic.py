@@ -89,8 +89,14 @@ class ActorCritic(System[C]):
         )
 
     def remember(self, agent: Agent, rollout: Rollout) -> Agent:
-        """Updates the observation statistics with a rollout [T, B]."""
-        return agent._replace(params=agent.params.with_observations(rollout.obs))
+        """Updates the statistics of observations and rewards with a rollout [T, B]."""
+        params = agent.params.with_observations(rollout.obs).with_rewarded_share(rollout.reward)
+        return agent._replace(params=params)
+
+    def holds_noise(self, params: Params) -> Array | bool:
+        """Always, or only while rewards are rarer than `config.hold_below`."""
+        share, limit = params.rewarded_share, self.config.hold_below
+        return share is None or limit is None or share < limit
 
 
 def select_action(policy: Distribution, key: Key, mode: Mode) -> Array:

@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from stoix_like.core.accelerator import Flat
+from stoix_like.core.collectives import device_mean
 from stoix_like.core.system import Mode, SystemConfig
 from stoix_like.core.types import Observation, Tree
 from stoix_like.networks.actor_critic import ActorNetwork
@@ -18,6 +19,7 @@ from stoix_like.rl.duals import Duals
 from stoix_like.rl.reward_scale import RewardScale
 
 SCALAR = ScalarCritic()
+RECENT_STEPS = 1000  # Of each environment: the horizon of `rewarded_share`.
 
 
 class Params(NamedTuple):
@@ -30,6 +32,7 @@ class Params(NamedTuple):
     value_stats: RunningStatistics | RewardScale | None  # what gives the critic's `units`
     ema_ac_params: Tree = None  # their moving average, if `system.ema_decay` is set
     has_terminated: Array | None = None  # [] 1 once any episode has, if the critic goes by that
+    rewarded_share: Array | None = None  # [] of recent steps, if exploration goes by that
 
     @classmethod
     def initial(cls, weights: Tree, duals: Duals | None, stats: Tree, config: SystemConfig) -> Self:
@@ -42,6 +45,7 @@ class Params(NamedTuple):
             observation_stats=stats if config.normalise_observations else None,
             value_stats=RunningStatistics.initial() if config.normalise_values else None,
             ema_ac_params=None if config.ema_decay is None else weights,
+            rewarded_share=None if config.hold_below is None else jnp.float32(config.hold_below),
         )
 
     @property
@@ -59,6 +63,15 @@ class Params(NamedTuple):
             return self
         finite = stats.without_infinities(obs.agent_view)
         return self._replace(observation_stats=stats.updated(finite))
+
+    def with_rewarded_share(self, rewards: Array) -> "Params":
+        """Updates the share of steps that have a reward, with those of a rollout [T, B]."""
+        if (share := self.rewarded_share) is None:
+            return self
+        rate = min(len(rewards) / RECENT_STEPS, 1)
+        return self._replace(
+            rewarded_share=share + rate * (device_mean((rewards != 0).mean()) - share)
+        )
 
     def with_returns(
         self, returns: Array, rate: Array | float, critic: Critic = SCALAR, network: Any = None

@@ -77,7 +77,8 @@ class Anakin(DeviceRuntime):
 
         if (longest := system.config.noise_hold) > 1:  # A reset's key stays for the episode.
             held = jax.vmap(functools.partial(held_key, longest=longest))
-            keys = held(env_state.key, before.observation.step_count)
+            held_keys = held(env_state.key, before.observation.step_count)
+            keys = jnp.where(system.holds_noise(params), held_keys, keys)
         batch = (before.observation, env_state.simulator_state, keys)
         if system.searches and not accelerator.on_accelerator() and len(keys) > SEARCHES_AT_ONCE:
             action, extras, memory = jax.lax.map(act, batch, batch_size=SEARCHES_AT_ONCE)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
@@ -246,7 +247,8 @@ class Sebulba(Runtime):
             env_key = key_at(step, number)
             if (longest := system.config.noise_hold) > 1:
                 first_step = step - obs.step_count.astype(step.dtype)
-                env_key = held_key(key_at(first_step, number), obs.step_count, longest)
+                held = held_key(key_at(first_step, number), obs.step_count, longest)
+                env_key = jnp.where(system.holds_noise(params), held, env_key)
             return *system.act(params, obs, env_key, mode, None), system.recall(params, obs, mode)
 
         return jax.vmap(act)(numbers, obs)
