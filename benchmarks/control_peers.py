@@ -17,7 +17,7 @@ from benchmarks import measure
 
 PEER = ["sbx-rl==0.28.0", "psutil", f"gymnasium[mujoco]=={metadata.version('gymnasium')}"]
 TASKS, PEERS = ["Walker2d-v5", "Ant-v5", "Humanoid-v5"], ["SAC", "TQC", "CrossQ"]
-SEED, SECONDS = 1, 600
+SEED, SECONDS = 4, 600
 
 
 def of_peer(python: str, name: str, env: str) -> dict[str, Any]:
