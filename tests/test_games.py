@@ -4,6 +4,7 @@ import codecs
 import importlib.util
 from pathlib import Path
 
+import chex
 import jax
 import jumanji
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import yaml
 from numpy.testing import assert_array_equal
 from PIL import Image
-from stoix_like.envs.suites import craftax, sokoban
+from stoix_like.envs.suites import craftax, puzzles, sokoban
 
 from stoix_like.config import presets
 from stoix_like.core.errors import UsageError
@@ -45,11 +46,51 @@ def test_a_cube_of_one_scramble_has_a_move_that_wins_even_on_the_last_step():
 
 
 @pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("Game2048-v1", {}),
+        pytest.param("Game2048-v1", {"board_size": 5}, marks=slow),
+        pytest.param("RubiksCube-partly-scrambled-v0", {}, marks=slow),
+    ],
+)
+def test_the_quicker_puzzles_have_the_outcomes_of_jumanji(name, kwargs):
+    theirs = jumanji.make(name, **kwargs)
+    ours = puzzles.quickened(theirs)
+    if name.startswith("Rubiks"):
+        ours.generator = puzzles.Scrambler(3, 7)
+    sizes = np.asarray(theirs.action_spec.num_values)
+    actions = np.random.default_rng(0).integers(sizes, size=(8, 700, *sizes.shape), dtype=np.int32)
+
+    def played(env):
+        def episode(key, actions):
+            return jax.lax.scan(env.step, env.reset(key)[0], actions)
+
+        return jax.jit(jax.vmap(episode))(jax.random.split(jax.random.PRNGKey(0), 8), actions)
+
+    expected = played(theirs)
+    assert type(ours) is not type(theirs)
+    assert expected[1].last().any()
+    chex.assert_trees_all_equal(played(ours), expected, strict=True)
+
+
+def test_a_range_of_scrambles_gives_cubes_of_each_number():
+    keys = jax.random.split(KEY, 2000)
+    one, either = (
+        {x.tobytes() for x in np.asarray(jax.jit(jax.vmap(scrambler))(keys).cube)}
+        for scrambler in (puzzles.Scrambler(3, 1), puzzles.Scrambler(3, [1, 2]))
+    )
+    assert len(one) == 18
+    assert one < either
+    assert 200 < len(either) <= 1 + 18 + 243  # The positions within two turns.
+
+
+@pytest.mark.parametrize(
     ("env", "kwargs", "told"),
     [
         ("jumanji/Connector", {}, "several agents"),
         ("jumanji/Snek", {}, "Did you mean 'snake'"),
         ("jumanji/RubiksCube", {"scrambles": 0}, "whole number from 1"),
+        ("jumanji/RubiksCube", {"scrambles": [3, 2]}, "or a range"),
         ("jumanji/Snake", {"scrambles": 2}, "unknown key under env.kwargs"),
         ("jumanji/Sokoban", {"levels": "nowhere"}, "is not a folder"),
         ("atari/Pang", {}, "Did you mean 'pong'"),

@@ -1,6 +1,5 @@
 """Jumanji's puzzles and combinatorial problems for one agent (Bonnet et al. 2024)."""
 
-import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +19,6 @@ from ..adapting import NEVER, parameter_names, refuse_unknown
 
 MAX_CATEGORIES = 32  # Whole numbers with more values than this are taken as amounts.
 MAX_TILE = 17  # As a power of 2, on 2048's board, whose spec has no bounds.
-MAX_SCRAMBLES = 1000
 _SEVERAL_AGENTS = (
     *("Cleaner", "Connector", "LevelBasedForaging", "MMST", "MultiCVRP", "RobotWarehouse"),
     "SearchAndRescue",
@@ -40,7 +38,9 @@ class JumanjiEnvironment:
     has_physics = False
 
     def __init__(self, name: str, env: Any, notices: tuple[str, ...] = ()) -> None:
-        self._env, self._kind, self.notices = copy.copy(env), type(env).__name__, notices
+        from .puzzles import quickened
+
+        self._env, self._kind, self.notices = quickened(env), type(env).__name__, notices
         if self._kind in _SEVERAL_AGENTS or env.reward_spec.shape:
             raise UsageError(f"{name} has several agents, and these systems train only one.")
         limit = getattr(env, "time_limit", None)
@@ -134,16 +134,12 @@ def make(name: str, kwargs: Mapping[str, Any]) -> JumanjiEnvironment:
         from .sokoban import generator_of
 
         arguments["generator"], notices = generator_of(**given)
-    elif given:
-        arguments["generator"] = _scrambler(vars(jumanji.make(name))["generator"], **given)
-    return JumanjiEnvironment(name, jumanji.make(name, **arguments), notices)
+    elif kind == "RubiksCube":
+        from .puzzles import Scrambler
 
-
-def _scrambler(usual: Any, scrambles: Any = None, cube_size: int | None = None) -> Any:
-    """The generator of cubes that are turned `scrambles` times."""
-    scrambles = usual.num_scrambles_on_reset if scrambles is None else scrambles
-    if type(scrambles) is not int or not 1 <= scrambles <= MAX_SCRAMBLES:
-        raise UsageError(
-            f"env.kwargs.scrambles={scrambles} must be a whole number from 1 to {MAX_SCRAMBLES}."
+        usual = vars(jumanji.make(name))["generator"]
+        sizes = {"cube_size": usual.cube_size, "scrambles": usual.num_scrambles_on_reset}
+        arguments["generator"] = Scrambler(
+            **sizes | {k: x for k, x in given.items() if x is not None}
         )
-    return type(usual)(usual.cube_size if cube_size is None else cube_size, scrambles)
+    return JumanjiEnvironment(name, jumanji.make(name, **arguments), notices)
