@@ -9,9 +9,7 @@ same command goes on where it stopped.
 import argparse
 import functools
 import itertools
-import json
 import math
-import shutil
 import statistics
 import tempfile
 from pathlib import Path
@@ -72,24 +70,23 @@ TABLES = {
 
 
 def measured(folder: Path, run: Run) -> dict[str, Any]:
-    """The last checkpoint's score, the curve and the cost. A run that was cut short starts again.
+    """The last checkpoint's score, the curve and the cost.
 
     An ablation's score is its last evaluation, which saves a fifth of its time.
     """
-    home = folder / "-".join(map(str, run[:4])).replace("/", "-").replace(" ", "_")
-    if not (result := home / "result.json").exists():
-        shutil.rmtree(home, ignore_errors=True)
+
+    def trained(run_dir: str) -> dict[str, Any]:
         words = [f"env={run.env}", f"seed={run.seed}", f"total_steps={run.steps}"]
         with tempfile.TemporaryDirectory() as cache:
             lines, cost = measure.train(
-                "mpo", str(home), cache, *words, *run.keys.split(), patience=PATIENCE
+                "mpo", run_dir, cache, *words, *run.keys.split(), patience=PATIENCE
             )
             curve = measure.evaluations(lines)
             as_is = run in TABLES["ablations"]
-            score = curve[-1][2] if as_is else measure.final_return(str(home), cache, "episodes=50")
-        facts = {**run._asdict(), "return": score, **cost, "curve": curve}
-        result.write_text(json.dumps(facts))
-    return json.loads(result.read_text())
+            score = curve[-1][2] if as_is else measure.final_return(run_dir, cache, "episodes=50")
+        return {**run._asdict(), "return": score, **cost, "curve": curve}
+
+    return measure.kept(folder, run[:4], trained)
 
 
 def _summary(runs: list[dict[str, Any]]) -> tuple[Any, ...]:

@@ -1,46 +1,53 @@
 """MPO's return after ten minutes on MuJoCo, beside SBX's SAC, TQC and CrossQ.
 
-python -m benchmarks.control_peers
+python -m benchmarks.control_peers [--folder runs/control]
 
-Each process has a core to itself and a cold cache, and they take turns. After 600 s from its launch
-it stops training, and plays 10 greedy episodes.
+Each process has a core to itself and a cold cache, and scores are over 10 greedy episodes. A peer
+stops training 600 s after its launch. MPO's runs are those of `benchmarks.control`, which shares
+the folder. The same command goes on where it stopped.
 """
 
+import argparse
 import functools
 import json
-import sys
 import tempfile
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from benchmarks import measure
+from benchmarks import control, measure
 
 PEER = ["sbx-rl==0.28.0", "psutil", f"gymnasium[mujoco]=={metadata.version('gymnasium')}"]
 TASKS, PEERS = ["Walker2d-v5", "Ant-v5", "Humanoid-v5"], ["SAC", "TQC", "CrossQ"]
-SEED, SECONDS = 4, 600
+SEED, SECONDS = control.SEEDS[0], 600
 
 
-def of_peer(python: str, name: str, env: str) -> dict[str, Any]:
-    command = [python, str(measure.ROOT / "benchmarks/sbx_runs.py"), name, env, str(SEED)]
-    with tempfile.TemporaryDirectory() as cache:
-        printed, _ = measure.timed([*command, str(SECONDS)], cache, patience=2 * SECONDS)
-    return {"system": name, "env": env, **json.loads(printed.splitlines()[-1])}
+def of_peer(folder: Path, python: str, name: str, env: str) -> dict[str, Any]:
+    def trained(_: str) -> dict[str, Any]:
+        command = [python, str(measure.ROOT / "benchmarks/sbx_runs.py"), name, env, str(SEED)]
+        with tempfile.TemporaryDirectory() as cache:
+            printed = measure.timed([*command, str(SECONDS)], cache, patience=2 * SECONDS)[0]
+        return {"system": name, "env": env, **json.loads(printed.splitlines()[-1])}
+
+    return measure.kept(folder, (env, SEED, name), trained)
 
 
-def of_mpo(env: str) -> dict[str, Any]:
-    """The preset as it is. SIGTERM stops it, unless its steps are over before."""
-    with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as cache:
-        measure.train("mpo", run, cache, f"env=gymnasium/{env}", f"seed={SEED}", patience=SECONDS)
-        words = ["evaluate", run, "episodes=10", "seed=1000", "json=true"]
-        result = json.loads(measure.timed([sys.executable, "-m", "stoix_like", *words], cache)[0])
-    return {"system": "MPO", "env": env, "step": result["step"], "return": result["mean_return"]}
+def of_mpo(folder: Path, env: str) -> dict[str, Any]:
+    """The last evaluation in time. All that the run's own clock leaves out counts against it."""
+    run = control.measured(folder, control.Run(f"gymnasium/{env}", SEED, 100_000))
+    unclocked = run["seconds"] - run["curve"][-1][1]
+    step, _, score = [point for point in run["curve"] if point[1] + unclocked <= SECONDS][-1]
+    return {"system": "MPO", "env": env, "step": step, "return": score}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=measure.ROOT / "runs/control")
+    folder = parser.parse_args().folder.absolute()
     python, jobs = measure.peer_python("sbx", [*PEER, f"mujoco=={metadata.version('mujoco')}"]), []
     for env in TASKS:
-        jobs += [functools.partial(of_mpo, env)]
-        jobs += [functools.partial(of_peer, python, name, env) for name in PEERS]
+        jobs += [functools.partial(of_mpo, folder, env)]
+        jobs += [functools.partial(of_peer, folder, python, name, env) for name in PEERS]
     runs = measure.one_on_each_core(jobs)
     measure.save("control_peers", runs, peer=PEER, seconds=SECONDS, seed=SEED)
     cells = {(x["env"], x["system"]): f"{x['return']:,.0f}; {x['step']:,}" for x in runs}

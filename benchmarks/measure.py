@@ -8,6 +8,7 @@ import os
 import platform
 import queue
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -144,6 +145,17 @@ def to_threshold(system: str, env: str, seed: int, cache: str, *settings: str) -
     last = [line for line in lines if "eval/return" in line][-1]
     score = last["eval/return"]
     return {"reached": score >= THRESHOLDS[env], "step": last["step"], "return": score, **cost}
+
+
+def kept(folder: Path, name: Iterable[object], measured: Callable[[str], Any]) -> dict[str, Any]:
+    """What `measured(run_dir)` gives, remembered in `folder`. If it was cut short it starts again,
+    so that its time is that of one launch."""
+    home = folder / "-".join(map(str, name)).replace("/", "-").replace(" ", "_")
+    if not (result := home / "result.json").exists():
+        shutil.rmtree(home, ignore_errors=True)
+        home.mkdir(parents=True)
+        result.write_text(json.dumps(measured(str(home))))
+    return json.loads(result.read_text())
 
 
 def matching(runs: list[dict[str, Any]], **facts: Any) -> list[dict[str, Any]]:
