@@ -27,6 +27,11 @@
       value_scale: 30
     network: {torso: [64, 64, 64], critic_head: [], layer_norm: false}
 
+- envs: [gymnax/mountaincar]
+  settings:
+    total_steps: 100_000
+    system: {noise_hold: 64}
+
 - envs: [gymnax/*, python/*]
   accelerator:
     total_steps: 400_000

@@ -30,6 +30,11 @@
     network: {activation: silu, layer_norm: false, initial_scale: 1.2}
     eval: {every_steps: 9600}
 
+- envs: [gymnax/mountaincar*, gymnasium/mountaincar*]
+  settings:
+    total_steps: 300_000
+    system: {noise_hold: 64}
+
 - envs: [gymnax/*, python/*]
   accelerator:
     total_steps: 2_000_000
