@@ -32,6 +32,12 @@
     total_steps: 100_000
     system: {noise_hold: 64}
 
+- envs: [gymnax/mountaincarcontinuous]
+  settings:
+    total_steps: 60_000
+    # Until the flag is found, all that there is to learn is to stand still.
+    system: {noise_hold: 256, await_reward: true, warmup_steps: 4096, epsilon_scale: 1.0e-5}
+
 - envs: [gymnax/*, python/*]
   accelerator:
     total_steps: 400_000
