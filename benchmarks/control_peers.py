@@ -32,12 +32,12 @@ def of_peer(folder: Path, python: str, name: str, env: str) -> dict[str, Any]:
     return measure.kept(folder, (env, SEED, name), trained)
 
 
-def of_mpo(folder: Path, env: str) -> dict[str, Any]:
+def of_mpo(folder: Path, env: str, seed: int) -> dict[str, Any]:
     """The last evaluation in time. All that the run's own clock leaves out counts against it."""
-    run = control.measured(folder, control.Run(f"gymnasium/{env}", SEED, 100_000))
+    run = control.measured(folder, control.Run(f"gymnasium/{env}", seed, 100_000))
     unclocked = run["seconds"] - run["curve"][-1][1]
     step, _, score = [point for point in run["curve"] if point[1] + unclocked <= SECONDS][-1]
-    return {"system": "MPO", "env": env, "step": step, "return": score}
+    return {"system": f"MPO, seed {seed}", "env": env, "step": step, "return": score}
 
 
 def main() -> None:
@@ -46,12 +46,12 @@ def main() -> None:
     folder = parser.parse_args().folder.absolute()
     python, jobs = measure.peer_python("sbx", [*PEER, f"mujoco=={metadata.version('mujoco')}"]), []
     for env in TASKS:
-        jobs += [functools.partial(of_mpo, folder, env)]
+        jobs += [functools.partial(of_mpo, folder, env, seed) for seed in control.SEEDS]
         jobs += [functools.partial(of_peer, folder, python, name, env) for name in PEERS]
     runs = measure.one_on_each_core(jobs)
     measure.save("control_peers", runs, peer=PEER, seconds=SECONDS, seed=SEED)
     cells = {(x["env"], x["system"]): f"{x['return']:,.0f}; {x['step']:,}" for x in runs}
-    systems = ["MPO", *PEERS]
+    systems = list(dict.fromkeys(run["system"] for run in runs))
     measure.show(["Task", *systems], *([env, *(cells[env, x] for x in systems)] for env in TASKS))
 
 
