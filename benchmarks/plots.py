@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from benchmarks.control import XQC
 from benchmarks.measure import CLASSIC, ROOT, THRESHOLDS, load, matching, median_seconds
 from benchmarks.versus_rejax import CACHES
 from benchmarks.versus_stoix import MODULES
@@ -110,9 +111,26 @@ def brax() -> Figure:
     return figure
 
 
+def control() -> Figure:
+    figure = Figure(figsize=(9.9, 4.4))
+    runs, grid = load("control_mujoco") + load("control_dmc"), figure.subplots(2, 5).flat
+    for axes, (env, published) in zip(grid, XQC.items(), strict=False):
+        for run in matching(runs, env=env):
+            steps, _, returns = zip(*run["curve"], strict=True)
+            (ours,) = axes.plot(steps, returns, color=OURS, linewidth=1)
+        (theirs,) = axes.plot(steps[-1], published, "D", color="0.2", clip_on=False)
+        axes.set(title=env.partition("/")[2], xlim=0, ylim=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    grid[-1].set_axis_off()
+    grid[-1].legend([ours, theirs], ["Our MPO, each seed", "XQC's published mean"], loc="center")
+    figure.supxlabel("decisions", fontsize="medium")
+    figure.supylabel("return over 10 greedy episodes", fontsize="medium")
+    return figure
+
+
 def main() -> None:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        for draw in (speed, curves, brax):
+        for draw in (speed, curves, brax, control):
             draw().savefig(ROOT / f"docs/pictures/{draw.__name__}.png", dpi=110)
 
 
