@@ -31,6 +31,7 @@ XQC = {
 }
 MUJOCO, DMC = list(XQC)[:5], list(XQC)[5:]
 SEEDS = [4, 5, 6]  # The first four were seen while tuning.
+HUMANOID_SEEDS = [7, 8, 9]  # Its scores on the others led to the preset's `many_actions`.
 PATIENCE = 4 * 3600
 
 
@@ -40,6 +41,10 @@ class Run(NamedTuple):
     steps: int
     variant: str = "preset"
     keys: str = ""  # Those that the variant adds.
+
+
+def seeds_of(env: str) -> list[int]:
+    return HUMANOID_SEEDS if "Humanoid" in env else SEEDS
 
 
 WITHOUT = {  # The preset with one part taken out.
@@ -57,7 +62,7 @@ WITHOUT = {  # The preset with one part taken out.
     "uniform replay": "system.recency=null",
 }
 TABLES = {
-    "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in SEEDS],
+    "mujoco": [Run(env, seed, 100_000) for env in MUJOCO for seed in seeds_of(env)],
     "dmc": [Run(env, seed, 50_000) for env in DMC for seed in SEEDS],
     "long": [Run("gymnasium/Walker2d-v5", 4, 500_000), Run("dmc/humanoid-walk", 4, 250_000)],
     "ablations": [

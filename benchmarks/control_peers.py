@@ -37,7 +37,7 @@ def of_mpo(folder: Path, env: str, seed: int) -> dict[str, Any]:
     run = control.measured(folder, control.Run(f"gymnasium/{env}", seed, 100_000))
     unclocked = run["seconds"] - run["curve"][-1][1]
     step, _, score = [point for point in run["curve"] if point[1] + unclocked <= SECONDS][-1]
-    return {"system": f"MPO, seed {seed}", "env": env, "step": step, "return": score}
+    return {"system": "MPO", "seed": seed, "env": env, "step": step, "return": score}
 
 
 def main() -> None:
@@ -46,13 +46,12 @@ def main() -> None:
     folder = parser.parse_args().folder.absolute()
     python, jobs = measure.peer_python("sbx", [*PEER, f"mujoco=={metadata.version('mujoco')}"]), []
     for env in TASKS:
-        jobs += [functools.partial(of_mpo, folder, env, seed) for seed in control.SEEDS]
+        jobs += [functools.partial(of_mpo, folder, env, seed) for seed in control.seeds_of(env)]
         jobs += [functools.partial(of_peer, folder, python, name, env) for name in PEERS]
     runs = measure.one_on_each_core(jobs)
     measure.save("control_peers", runs, peer=PEER, seconds=SECONDS, seed=SEED)
-    cells = {(x["env"], x["system"]): f"{x['return']:,.0f}; {x['step']:,}" for x in runs}
-    systems = list(dict.fromkeys(run["system"] for run in runs))
-    measure.show(["Task", *systems], *([env, *(cells[env, x] for x in systems)] for env in TASKS))
+    rows = ([x["env"], x["system"], f"{x['return']:,.0f}", f"{x['step']:,}"] for x in runs)
+    measure.show(["Task", "System", "Return", "Steps"], *rows)
 
 
 if __name__ == "__main__":

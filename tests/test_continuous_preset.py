@@ -47,6 +47,11 @@ def test_every_continuous_task_gets_the_same_settings(words):
     assert ours.network.q_heads == 2
 
 
+def test_the_kl_budget_of_the_mean_is_looser_for_many_actions():
+    budgets = [settings(f"env=gymnasium/{x}-v5").system.epsilon_mean for x in ("Ant", "Humanoid")]
+    assert budgets == [0.005, 0.02]
+
+
 @pytest.mark.parametrize(
     "env", ["gymnasium/Pendulum-v1", "gymnax/mountaincarcontinuous", "python/tests.tasks:Detour"]
 )

@@ -148,7 +148,7 @@ def test_every_preset_is_valid():
         system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)
         for entry in yaml.safe_load(file.read_text()):
             sections = {"settings", "cpu", "accelerator", "large", "quick", "memory", "offline"}
-            sections |= {"one_action", *(key for key in entry if "=" in key)}
+            sections |= {"one_action", "many_actions", *(key for key in entry if "=" in key)}
             assert set(entry) <= {"envs", "if_continuous", "except", *sections}
             for preset in sections:
                 assert layers.parse_run(system, entry.get("settings", {}), entry.get(preset, {}))

@@ -173,6 +173,8 @@
     eval: {every_steps: 10_000, episodes: 10}
   one_action:  # With so little to learn at each step, a longer horizon is affordable.
     system: {gamma: 0.995}
+  many_actions:
+    system: {epsilon_mean: 0.02}
   quick:
     total_steps: 400_000
     num_envs: 32

@@ -13,6 +13,10 @@ from stoix_like.core.errors import unknown
 from stoix_like.core.suite import short_name
 
 Layer = Mapping[str, Any]
+_BY_SIZE: dict[str, Callable[[int], bool]] = {
+    "one_action": lambda dimensions: dimensions == 1,
+    "many_actions": lambda dimensions: dimensions >= 16,
+}
 
 
 def tuned_layers(
@@ -33,7 +37,7 @@ def tuned_layers(
         if among(entry.get("except", ())):
             continue
         if among(entry["envs"]) or (among(entry.get("if_continuous", ())) and dimensions()):
-            by_size = ["one_action"] if "one_action" in entry and dimensions() == 1 else []
+            by_size = [x for x, fits in _BY_SIZE.items() if x in entry and fits(dimensions())]
             own = (x for x in ("settings", *by_size, *sections) if x in entry)
             yield from (copy.deepcopy(entry[x]) for x in own)
 
