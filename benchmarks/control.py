@@ -9,7 +9,6 @@ same command goes on where it stopped.
 import argparse
 import functools
 import itertools
-import math
 import statistics
 import tempfile
 from pathlib import Path
@@ -97,10 +96,10 @@ def measured(folder: Path, run: Run) -> dict[str, Any]:
 def _summary(runs: list[dict[str, Any]]) -> tuple[Any, ...]:
     first, scores = runs[0], [run["return"] for run in runs]
     as_published = first["steps"] == (50_000 if first["env"] in DMC else 100_000)
-    share = statistics.mean(scores) / XQC[first["env"]] if as_published else math.nan
+    share = f"{statistics.mean(scores) / XQC[first['env']]:.2f}" if as_published else ""
     minutes = max(run["seconds"] for run in runs) / 60
     each = ", ".join(f"{x:.0f}" for x in scores)
-    return first["env"], first["variant"], each, f"{share:.2f}", f"{minutes:.1f}"
+    return first["env"], first["variant"], each, share, f"{minutes:.1f}"
 
 
 def main() -> None:

@@ -32,7 +32,6 @@ THRESHOLDS = {
     "brax/ant": 5000,
     "gymnasium/LunarLander-v3": 200,
     "gymnasium/LunarLanderContinuous-v3": 200,
-    "gymnasium/HalfCheetah-v5": 4000,
     "playground/CartpoleBalance": 900,
     "probe/recall": 1,
 }

@@ -128,9 +128,20 @@ def control() -> Figure:
     return figure
 
 
+def long_runs() -> Figure:
+    figure = Figure(figsize=(9.9, 2.8))
+    for axes, run in zip(figure.subplots(1, 2), load("control_long"), strict=True):
+        steps, _, returns = zip(*run["curve"], strict=True)
+        axes.plot(steps, returns, color=OURS)
+        axes.set(title=run["env"].partition("/")[2], xlabel="decisions", xlim=0, ylim=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.supylabel("return over 10 greedy episodes", fontsize="medium")
+    return figure
+
+
 def main() -> None:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        for draw in (speed, curves, brax, control):
+        for draw in (speed, curves, brax, control, long_runs):
             draw().savefig(ROOT / f"docs/pictures/{draw.__name__}.png", dpi=110)
 
 

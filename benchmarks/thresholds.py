@@ -18,16 +18,17 @@ def main() -> None:
     parser.add_argument("--envs", nargs="+", choices=THRESHOLDS, default=["brax/inverted_pendulum"])
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--network", help="such as gru; by default the preset's")
+    parser.add_argument("--preset", help="such as quick")
     options = parser.parse_args()
-    network = [options.network] if options.network else []
+    keys = {key: x for key in ("network", "preset") if (x := getattr(options, key))}
     for system, env in itertools.product(options.systems, options.envs):
         runs = []
         with tempfile.TemporaryDirectory() as cache:
             for seed in options.seeds:
-                result = to_threshold(system, env, seed, cache, *(f"network={x}" for x in network))
+                result = to_threshold(system, env, seed, cache, *map("=".join, keys.items()))
                 runs.append({"seed": seed, **result})
                 print(system, env, runs[-1], flush=True)
-        name = "_".join(["threshold", system, env.partition("/")[2], *network])
+        name = "_".join(["threshold", system, env.partition("/")[2], *keys.values()])
         save(name, runs, system=system, env=env, threshold=THRESHOLDS[env])
 
 
