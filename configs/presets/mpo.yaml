@@ -19,6 +19,7 @@
 
 - envs: [gymnax/acrobot, gymnasium/acrobot]
   settings:
+    system: {noise_hold: 8}  # Without it, one seed in five is slow to find the goal at all.
     eval: {every_steps: 4096}
 
 - envs: [gymnax/pendulum, gymnasium/pendulum]
