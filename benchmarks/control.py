@@ -70,6 +70,13 @@ TABLES = {
         for env in ("gymnasium/HalfCheetah-v5", "dmc/walker-run")
         for seed in (100, 101)
     ],
+    "pendulum": [Run("brax/inverted_pendulum", seed, 100_000) for seed in measure.SEEDS],
+    # Recent data matter only once the replay is long. These pair with runs of the first table.
+    "uniform": [
+        Run(env, seed, 100_000, "uniform replay", WITHOUT["uniform replay"])
+        for env in ("gymnasium/HalfCheetah-v5", "gymnasium/Ant-v5")
+        for seed in SEEDS
+    ],
 }
 
 
@@ -95,7 +102,8 @@ def measured(folder: Path, run: Run) -> dict[str, Any]:
 
 def _summary(runs: list[dict[str, Any]]) -> tuple[Any, ...]:
     first, scores = runs[0], [run["return"] for run in runs]
-    as_published = first["steps"] == (50_000 if first["env"] in DMC else 100_000)
+    steps = 50_000 if first["env"] in DMC else 100_000
+    as_published = first["env"] in XQC and first["steps"] == steps
     share = f"{statistics.mean(scores) / XQC[first['env']]:.2f}" if as_published else ""
     minutes = max(run["seconds"] for run in runs) / 60
     each = ", ".join(f"{x:.0f}" for x in scores)

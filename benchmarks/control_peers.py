@@ -2,9 +2,9 @@
 
 python -m benchmarks.control_peers [--folder runs/control]
 
-Each process has a core to itself and a cold cache, and scores are over 10 greedy episodes. A peer
-stops training 600 s after its launch. MPO's runs are those of `benchmarks.control`, which shares
-the folder. The same command goes on where it stopped.
+The systems take turns on each task. Each process has a core to itself and a cold cache, and scores
+are over 10 greedy episodes. A peer stops training 600 s after its launch. The same command goes on
+where it stopped.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks import control, measure
 
 PEER = ["sbx-rl==0.28.0", "psutil", f"gymnasium[mujoco]=={metadata.version('gymnasium')}"]
-TASKS, PEERS = ["Walker2d-v5", "Ant-v5", "Humanoid-v5"], ["SAC", "TQC", "CrossQ"]
+TASKS, PEERS = ["Walker2d-v5", "Ant-v5", "Humanoid-v5"], ["TQC", "SAC", "CrossQ"]
 SEED, SECONDS = control.SEEDS[0], 600
 
 
@@ -32,12 +32,20 @@ def of_peer(folder: Path, python: str, name: str, env: str) -> dict[str, Any]:
     return measure.kept(folder, (env, SEED, name), trained)
 
 
-def of_mpo(folder: Path, env: str, seed: int) -> dict[str, Any]:
+def of_mpo(folder: Path, env: str) -> dict[str, Any]:
     """The last evaluation in time. All that the run's own clock leaves out counts against it."""
-    run = control.measured(folder, control.Run(f"gymnasium/{env}", seed, 100_000))
-    unclocked = run["seconds"] - run["curve"][-1][1]
-    step, _, score = [point for point in run["curve"] if point[1] + unclocked <= SECONDS][-1]
-    return {"system": "MPO", "seed": seed, "env": env, "step": step, "return": score}
+    seed = control.seeds_of(env)[0]
+
+    def trained(run_dir: str) -> dict[str, Any]:
+        words = [f"env=gymnasium/{env}", f"seed={seed}", f"max_seconds={SECONDS}"]
+        with tempfile.TemporaryDirectory() as cache:
+            lines, cost = measure.train("mpo", run_dir, cache, *words, patience=2 * SECONDS)
+        curve = measure.evaluations(lines)
+        unclocked = cost["seconds"] - curve[-1][1]
+        step, _, score = [point for point in curve if point[1] + unclocked <= SECONDS][-1]
+        return {"system": "MPO", "seed": seed, "env": env, "step": step, "return": score}
+
+    return measure.kept(folder, (env, seed, "MPO"), trained)
 
 
 def main() -> None:
@@ -46,7 +54,7 @@ def main() -> None:
     folder = parser.parse_args().folder.absolute()
     python, jobs = measure.peer_python("sbx", [*PEER, f"mujoco=={metadata.version('mujoco')}"]), []
     for env in TASKS:
-        jobs += [functools.partial(of_mpo, folder, env, seed) for seed in control.seeds_of(env)]
+        jobs.append(functools.partial(of_mpo, folder, env))
         jobs += [functools.partial(of_peer, folder, python, name, env) for name in PEERS]
     runs = measure.one_on_each_core(jobs)
     measure.save("control_peers", runs, peer=PEER, seconds=SECONDS, seed=SEED)
