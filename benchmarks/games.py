@@ -27,7 +27,7 @@ Runs = list[dict[str, Any]]
 ADAPTED = ("jumanji/Snake-v1", "craftax/Craftax-Classic-Symbolic-v1", "atari/Pong")
 RANDOM, RANDOM_EPISODES = ("atari/Pong", "atari/Breakout", "atari/SpaceInvaders"), 100
 PROTOCOLS = {"default": {}, "10 Hz": {"frame_skip": 6, "sticky_actions": 0, "noop_max": 30}}
-LEARNT = ("craftax/Craftax-Classic-Symbolic-v1", "atari/Pong")
+LEARNT = {"craftax/Craftax-Classic-Symbolic-v1": 256, "atari/Pong": 20}  # With episodes to score.
 HOUR = 3600
 
 
@@ -59,17 +59,23 @@ def random_play() -> Runs:
     return runs
 
 
-def learning(folder: Path) -> Runs:
-    """PPO's presets on seed 0, for at most an hour. A finished run in `folder` is not repeated."""
-    runs = []
-    for env in LEARNT:
-        run = str(folder / env.replace("/", "-"))
+def learnt(folder: Path, env: str, system: str) -> dict[str, Any]:
+    """A preset on seed 0, for at most an hour. The last checkpoint samples its actions."""
+
+    def trained(run_dir: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as cache:
-            lines, _ = measure.train("ppo", run, cache, f"env={env}", patience=HOUR)
-            final = measure.final_return(run, cache, "greedy=false")
-        facts = {"env": env, "steps": lines[-1]["step"], "seconds": lines[-1]["wall_s"]}
-        runs.append(facts | {"return": final, "curve": measure.evaluations(lines)})
-    return runs
+            lines, cost = measure.train(system, run_dir, cache, f"env={env}", patience=HOUR)
+            final = measure.final_return(run_dir, cache, "greedy=false", f"episodes={LEARNT[env]}")
+        facts = {"env": env, "system": system, "steps": lines[-1]["step"], "return": final}
+        return facts | cost | {"curve": measure.evaluations(lines)}
+
+    return measure.kept(folder, (env, system), trained)
+
+
+def learning(folder: Path) -> Runs:
+    """Each run has a core to itself. One that has finished in `folder` is not repeated."""
+    cases = itertools.product(LEARNT, ("mpo", "vmpo", "ppo"))
+    return measure.one_on_each_core(functools.partial(learnt, folder, *case) for case in cases)
 
 
 def memory() -> Runs:
