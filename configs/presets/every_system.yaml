@@ -22,11 +22,11 @@
   actors.devices=*:
     actors: {on_cpu: false}
 
-- envs: [jumanji/*]
+- envs: [jumanji/*, craftax/*]
   settings:
     system: {heavy_tails: true}
 
-- envs: [jumanji/snake, craftax/*]
+- envs: [jumanji/snake]
   settings:
     system: {normalise_observations: false}  # They lie in [0, 1], and most cells are mostly 0.
 

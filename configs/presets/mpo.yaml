@@ -85,6 +85,14 @@
 
 - envs: [craftax/*]
   settings:
+    system:
+      gamma: 0.93
+      n_step: 2
+      critic: scalar
+      anneal: true
+      buffer_size: 200_000
+      tau: 0.02
+      epsilon: 0.003
     eval: {every_steps: 204_800}
   accelerator:
     system: {buffer_size: 262_144}

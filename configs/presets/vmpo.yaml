@@ -119,7 +119,7 @@
   settings:
     total_steps: 1_000_000
     num_envs: 32
-    system: {gamma: 0.925, gae_lambda: 0.625, epochs: 3, minibatches: 4, entropy_weight: 0.03}
+    system: {gamma: 0.925, gae_lambda: 0.625, epochs: 3, minibatches: 4, entropy_weight: 0.01}
     network: {torso: [128, 128], critic_head: []}
     eval: {every_steps: 204_800}
   accelerator:  # The sizes of Craftax's own PPO.
