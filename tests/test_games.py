@@ -51,6 +51,7 @@ def test_a_cube_of_one_scramble_has_a_move_that_wins_even_on_the_last_step():
         ("Game2048-v1", {}),
         pytest.param("Game2048-v1", {"board_size": 5}, marks=slow),
         pytest.param("RubiksCube-partly-scrambled-v0", {}, marks=slow),
+        pytest.param("Snake-v1", {"num_rows": 3, "num_cols": 4}, marks=slow),
     ],
 )
 def test_the_quicker_puzzles_have_the_outcomes_of_jumanji(name, kwargs):
@@ -71,6 +72,16 @@ def test_the_quicker_puzzles_have_the_outcomes_of_jumanji(name, kwargs):
     assert type(ours) is not type(theirs)
     assert expected[1].last().any()
     chex.assert_trees_all_equal(played(ours), expected, strict=True)
+
+
+def test_a_fruit_falls_where_jumanji_puts_it_on_boards_from_empty_to_full():
+    theirs, keys = jumanji.make("Snake-v1", num_rows=5, num_cols=7), jax.random.split(KEY, 500)
+    bodies = np.random.default_rng(0).random((500, 5, 7)) < np.linspace(0, 1, 500)[:, None, None]
+    ours, expected = (
+        jax.jit(jax.vmap(env._sample_fruit_coord))(bodies, keys)
+        for env in (puzzles.quickened(theirs), theirs)
+    )
+    chex.assert_trees_all_equal(ours, expected, strict=True)
 
 
 def test_a_range_of_scrambles_gives_cubes_of_each_number():

@@ -1,7 +1,7 @@
-"""Jumanji's Rubik's Cube and 2048 with moves that suit a batch. Every outcome is Jumanji's own.
+"""Jumanji's Rubik's Cube, 2048 and Snake in forms that suit a batch. Every outcome is Jumanji's.
 
-Under `vmap`, Jumanji's cube makes all 18 turns to keep one, and its 2048 loops over the cells of
-each row. A search spends most of its time there.
+Under `vmap`, Jumanji's cube makes all 18 turns to keep one, its 2048 loops over the cells of each
+row, and its Snake sums along all cells to place a fruit. A search spends most of its time there.
 """
 
 import copy
@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jumanji.environments import Game2048, RubiksCube
+from jumanji.environments import Game2048, RubiksCube, Snake
 from jumanji.environments.logic.game_2048 import types as tile_types
 from jumanji.environments.logic.game_2048.utils import transform_board
 from jumanji.environments.logic.rubiks_cube import utils as cubes
 from jumanji.environments.logic.rubiks_cube.generator import ScramblingGenerator
+from jumanji.environments.routing.snake import types as snake_types
 from jumanji.types import termination, transition
 
 from stoix_like.core.errors import UsageError
@@ -26,8 +27,8 @@ MAX_SCRAMBLES = 1000
 
 
 def quickened(env: Any) -> Any:
-    """A copy of a task, with these moves if it is one of the two. A subclass keeps its own."""
-    ours: dict[type, type] = {RubiksCube: _Cube, Game2048: _Tiles}
+    """A copy of a task, with these moves if it is one of the three. A subclass keeps its own."""
+    ours: dict[type, type] = {RubiksCube: _Cube, Game2048: _Tiles, Snake: _Snake}
     quick = copy.copy(env)
     quick.__class__ = ours.get(type(env), type(env))
     return quick
@@ -113,3 +114,18 @@ def _slid_left(board: Array) -> tuple[Array, Array]:
         ]
         reward += jnp.where(merges, 1 << cells[x], 0).sum()
     return jnp.stack(cells[:size], 1), reward
+
+
+class _Snake(Snake):
+    def _sample_fruit_coord(self, body: Array, key: Key) -> Any:
+        """The free cell that `jax.random.choice` would draw: first its row, and then its column."""
+
+        def reaching(counts: Array, goal: Array) -> tuple[Array, Array]:
+            """The first place at which `counts` sum to `goal`, and the sum before it."""
+            short = (counts * np.tri(len(counts), dtype=np.int32)).sum(1) < goal
+            return short.sum(), (counts * short).sum()
+
+        by_row = (~body).sum(1)
+        goal = jnp.ceil(by_row.sum() * (1 - jax.random.uniform(key))).astype(jnp.int32)
+        row, above = reaching(by_row, goal)
+        return snake_types.Position(row, reaching(~body[row], goal - above)[0])
