@@ -139,9 +139,27 @@ def long_runs() -> Figure:
     return figure
 
 
+def games() -> Figure:
+    figure, runs = Figure(figsize=(9.9, 3.1)), load("games_learning")
+    craftax, pong = figure.subplots(1, 2)
+    for colour, dash, (system, name) in zip(COLOURS, DASHES, NAMES.items(), strict=False):
+        for axes, run in zip((craftax, pong), matching(runs, system=system), strict=False):
+            steps, seconds, returns = np.array(run["curve"]).T
+            places = seconds / 60 if axes is pong else steps
+            axes.plot(places, returns, dash, color=colour, label=name, marker=".")
+    random = matching(load("games_random"), env="atari/Pong", protocol="default")[0]["mean"]
+    pong.axhline(random, color="0.3", linewidth=0.7, label="random play")
+    pong.set(title="Pong", xlabel="minutes on one core", ylabel="raw score", xlim=0)
+    craftax.set(title="Craftax-Classic", xlabel="environment steps", xlim=0, ylim=0)
+    craftax.set_ylabel("return, of at most 22")
+    craftax.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(*pong.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    return figure
+
+
 def main() -> None:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        for draw in (speed, curves, brax, control, long_runs):
+        for draw in (speed, curves, brax, control, long_runs, games):
             draw().savefig(ROOT / f"docs/pictures/{draw.__name__}.png", dpi=110)
 
 
