@@ -148,12 +148,12 @@ def games() -> Figure:
             places = seconds / 60 if axes is pong else steps
             axes.plot(places, returns, dash, color=colour, label=name, marker=".")
     random = matching(load("games_random"), env="atari/Pong", protocol="default")[0]["mean"]
-    pong.axhline(random, color="0.3", linewidth=0.7, label="random play")
+    floor = pong.axhline(random, color="0.3", linewidth=0.7, label="random play")
     pong.set(title="Pong", xlabel="minutes on one core", ylabel="raw score", xlim=0)
     craftax.set(title="Craftax-Classic", xlabel="environment steps", xlim=0, ylim=0)
     craftax.set_ylabel("return, of at most 22")
     craftax.xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.legend(*pong.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    figure.legend(handles=[*craftax.lines, floor], loc="outside upper center", ncols=4)
     return figure
 
 
