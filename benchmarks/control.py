@@ -71,7 +71,7 @@ TABLES = {
         for seed in (100, 101)
     ],
     "pendulum": [Run("brax/inverted_pendulum", seed, 100_000) for seed in measure.SEEDS],
-    # Recent data matter only once the replay is long. These pair with runs of the first table.
+    # `system.recency` at full length. These pair with runs of the first table.
     "uniform": [
         Run(env, seed, 100_000, "uniform replay", WITHOUT["uniform replay"])
         for env in ("gymnasium/HalfCheetah-v5", "gymnasium/Ant-v5")
