@@ -163,8 +163,35 @@ def test_atari_follows_the_protocol():
         assert_array_equal(stack[:-1], before[1:])
         before, rewards = stack, rewards | {reward}
     assert (stack.shape, stack.dtype, ale.getEpisodeFrameNumber()) == ((4, 84, 84), np.uint8, 800)
-    assert ale.getFloat("repeat_action_probability") == task.spec.sticky_actions == 0.25
     assert max(rewards) > 1
+
+
+def test_a_quarter_of_atari_frames_repeat_the_action_before(monkeypatch):
+    from ale_py import AtariEnv
+
+    task, played = simulator("atari/Pong"), []
+    game = task.make()
+    game.reset(0)
+    monkeypatch.setattr(AtariEnv, "step", lambda _, action: played.append(action))
+    for asked in range(4000):
+        game.unwrapped.step(asked)
+    repeats = np.diff(played) == 0
+    assert_array_equal(repeats, (played != np.arange(4000))[1:])
+    assert repeats.mean() == pytest.approx(0.25, abs=0.02)
+    assert task.spec.sticky_actions == 0.25
+    assert game.unwrapped.ale.getFloat("repeat_action_probability") == 0
+
+
+def test_an_atari_episode_depends_on_its_seed_and_not_on_those_before():
+    game = simulator("atari/Breakout").make()
+
+    def frames(seed):
+        game.reset(seed)
+        return np.array([game.step(t % 4)[0] for t in range(60)])
+
+    first, other, again = map(frames, (1, 2, 1))
+    assert_array_equal(again, first)
+    assert (other != first).any()
 
 
 def test_a_report_takes_human_scores_unless_it_is_given_bounds():

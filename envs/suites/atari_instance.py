@@ -48,15 +48,16 @@ def make_game(rom: str, protocol: Protocol) -> gym.Env:
     import ale_py
     import cv2
 
+    from .atari_emulator import Emulator
+
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     cv2.setNumThreads(0)  # Its threads cost more than they save on so small a picture.
-    game: gym.Env = ale_py.AtariEnv(
+    game: gym.Env = Emulator(
         rom,
-        protocol.mode,
-        protocol.difficulty,
+        protocol.sticky_actions,
+        mode=protocol.mode,
+        difficulty=protocol.difficulty,
         obs_type="ram",  # The cheapest. The preprocessing itself reads the screens that it needs.
-        frameskip=1,
-        repeat_action_probability=float(protocol.sticky_actions),
         full_action_space=protocol.full_action_space,
         render_mode="rgb_array",
     )
