@@ -71,10 +71,11 @@ class SPOConfig(SearchConfig, ReplayConfig, DualConfig):
     )
 
     def __post_init__(self) -> None:
-        if self.search == "halving" and self.num_particles % (2 * self.scenarios):
+        each, left_over = divmod(self.num_particles, self.scenarios)
+        if self.search == "halving" and (each < 2 or left_over):
             raise UsageError(
-                f"system.num_particles={self.num_particles} must be an even multiple of"
-                f" system.scenarios={self.scenarios}."
+                f"system.num_particles={self.num_particles} must be a multiple of"
+                f" system.scenarios={self.scenarios}, and at least twice as large."
             )
         if not self.store_next_obs and self.sequence_length < 2:
             raise UsageError(

@@ -1,6 +1,8 @@
 """The named networks, for images, boards and categories."""
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
@@ -86,6 +88,19 @@ def test_the_gradient_of_a_valid_convolution_is_jaxs_own():
 
     both = jax.jit(lambda: [*map(gradient, (cpu_kernels.plain_convolution, cpu_kernels._in_order))])
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=1e-3), *both())
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 6, 3), (2, 4, 9, 9)], ids=["banded", "too wide"])
+def test_a_grids_convolution_and_its_gradient_are_flaxs_own(shape):
+    grids, layers = jax.random.normal(KEY, shape), (cpu_kernels.grid_convolution(4), nn.Conv(4, (3, 3)))
+
+    @jax.jit
+    def both():
+        weights = layers[1].init(KEY, grids)
+        losses = [lambda *x, f=layer.apply: jnp.sin(f(*x)).sum() for layer in layers]
+        return [jax.value_and_grad(loss, (0, 1))(weights, grids) for loss in losses]
+
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-4), *both())
 
 
 def test_picking_among_many_actions_is_as_among_few():

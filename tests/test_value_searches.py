@@ -141,7 +141,7 @@ def test_drawn_actions_are_weighted_by_their_values(prior):
     ("words", "told"),
     [
         ("env=gymnax/pendulum system.search=gumbel", "needs one discrete choice"),
-        ("env=gymnax/acrobot system.search=halving system.scenarios=3", "even multiple"),
+        ("env=gymnax/acrobot system.search=halving system.scenarios=3", "multiple of"),
     ],
 )
 def test_refusals(words, told, capsys):

@@ -6,6 +6,8 @@ gradient has them in others. Written in that order it is over ten times as fast.
 XLA also packs a transposed left operand slowly, and JAX's own gradient of a dense kernel has one.
 Taken as (g^T x)^T it is a third faster at width 64, and ten times as fast for a narrow output.
 
+Its convolutions are slow with few channels. On a thin grid a plain product is up to twice as fast.
+
 A program for an accelerator gets JAX's own forms.
 """
 
@@ -15,15 +17,39 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from stoix_like.core.accelerator import on_accelerator
+
+
+MAX_BANDED = 72  # Numbers in a row of the input. Past this the band's zeros cost too much.
 
 
 def convolution(channels: int, size: int, stride: int, **options: Any) -> nn.Conv:
     """A square `flax.linen.Conv` with the fast gradient."""
     options["conv_general_dilated"] = None if on_accelerator() else plain_convolution
     return nn.Conv(channels, (size, size), stride, **options)
+
+
+def grid_convolution(channels: int, **options: Any) -> nn.Conv:
+    """A `convolution` of 3 x 3 that keeps the sides, and is faster still on a thin grid."""
+    return nn.Conv(
+        channels, (3, 3), conv_general_dilated=None if on_accelerator() else _banded, **options
+    )
+
+
+def _banded(grids: Array, kernel: Array, *geometry: Any, **_: Any) -> Array:
+    """Takes three whole rows at a time, in one product with a banded matrix."""
+    batch, height, width, channels = grids.shape
+    if width * channels > MAX_BANDED:
+        return plain_convolution(grids, kernel, *geometry)
+    rows = jnp.pad(grids.reshape(batch, height, width * channels), ((0, 0), (1, 1), (0, 0)))
+    rows = jnp.concatenate([rows[:, i : i + height] for i in range(3)], -1)
+    shifts = np.stack([np.eye(width, k=1 - j) for j in range(3)]).astype(kernel.dtype)
+    band = jnp.einsum("jvw,ijco->ivcwo", shifts, kernel).reshape(rows.shape[-1], -1)
+    found = row_product(_rows(rows), band, grids.dtype.name)
+    return found.reshape(batch, height, width, kernel.shape[-1]).astype(grids.dtype)
 
 
 def plain_convolution(

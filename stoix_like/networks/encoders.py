@@ -5,7 +5,7 @@ from jax import Array
 
 from stoix_like.core.errors import UsageError
 from stoix_like.core.system import NetworkConfig
-from stoix_like.networks.cpu_kernels import convolution
+from stoix_like.networks.cpu_kernels import convolution, grid_convolution
 
 LARGE_SIDE, SMALL_SIDE = 64, 6  # In pixels.
 NATURE = ((8, 4), (4, 2), (3, 1))  # The size and the stride of each layer.
@@ -28,6 +28,8 @@ class Convolutions(nn.Module):
         for depth, channels in enumerate(config.channels):
             if config.encoder == "impala":
                 x = self._stage(x, channels)
+            elif config.encoder == "grid":  # Every cell matters, so none is skipped.
+                x = self._activate(grid_convolution(channels, dtype=config.compute_dtype)(x))
             else:
                 x = self._activate(self._layer(channels, *self._geometry(x, depth))(x))
         return self._activate(x) if config.encoder == "impala" else x
@@ -37,8 +39,6 @@ class Convolutions(nn.Module):
         side = min(x.shape[1:3])
         if self.config.encoder == "nature":  # Mnih et al. 2015.
             return *NATURE[min(depth, 2)], "VALID" if depth <= 2 else "SAME"
-        if self.config.encoder == "grid":  # Every cell matters, so none is skipped.
-            return 3, 1, "SAME"
         return (8, 4, "SAME") if side >= LARGE_SIDE else (3, 2 if side > SMALL_SIDE else 1, "SAME")
 
     def _stage(self, x: Array, channels: int) -> Array:

@@ -105,7 +105,7 @@ def halving_policy(
 
         merit = jnp.where(present, head_start + (tally.value - root.value) / temperature, -jnp.inf)
         owner = _ranked(merit)[seat % jnp.minimum(keep, present.sum())]
-        parent = jax.random.categorical(parent_key, logits_for(owner) / temperature)
+        parent = _drawn(parent_key, jax.nn.softmax(logits_for(owner) / temperature))
         particles = jax.tree.map(lambda x: x[parent], particles)
         return (particles, _next_actions(particles.policy, parent, action_key), tally), None
 
@@ -155,6 +155,12 @@ def _next_actions(policy: Distribution, parent: Array, key: Key) -> Array:
     elder_siblings = jnp.tril(parent[:, None] == parent, -1).sum(1)
     place = elder_siblings % policy.legal.sum(-1)
     return jax.vmap(lambda scores, place: _ranked(scores)[place])(scores, place)
+
+
+def _drawn(key: Key, weights: Array) -> Array:
+    """An index [N] for each row of `weights` [N, N], from one random number a row."""
+    sums = jnp.where(weights > 0, weights.cumsum(1), 0)
+    return (sums >= (1 - jax.random.uniform(key, (len(sums), 1))) * sums.max(1)[:, None]).argmax(1)
 
 
 def _ranked(scores: Array) -> Array:
