@@ -92,7 +92,10 @@ def test_the_gradient_of_a_valid_convolution_is_jaxs_own():
 
 @pytest.mark.parametrize("shape", [(2, 5, 6, 3), (2, 4, 9, 9)], ids=["banded", "too wide"])
 def test_a_grids_convolution_and_its_gradient_are_flaxs_own(shape):
-    grids, layers = jax.random.normal(KEY, shape), (cpu_kernels.grid_convolution(4), nn.Conv(4, (3, 3)))
+    grids, layers = (
+        jax.random.normal(KEY, shape),
+        (cpu_kernels.grid_convolution(4), nn.Conv(4, (3, 3))),
+    )
 
     @jax.jit
     def both():

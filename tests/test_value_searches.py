@@ -12,6 +12,7 @@ from stoix_like.envs.suites.probe import Probe
 from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator
 from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
+from stoix_like.search import halving
 from stoix_like.search.base import RecurrentFnOutput, Root, SearchConfig, simulator_recurrent_fn
 from stoix_like.search.gumbel import gumbel_policy
 from stoix_like.search.halving import halving_policy
@@ -110,7 +111,7 @@ def categorical(logits):
 
 GOLDEN = {
     "smc": ([1, 1, 1, 1], [0.2608, 0.3446, 0.0501, 0.3446]),
-    "halving": ([0, 1, 2, 3, 4, 5], [0.0052, 0.9496, 0.0097, 0.0055, 0.0008, 0.0292]),
+    "halving": ([0, 1, 2, 3, 4, 5], [0.0109, 0.2096, 0.0192, 0.0108, 0.0014, 0.7481]),
     "gumbel": ([0, 1, 2, 3, 4, 5], [0.0693, 0.8629, 0.0071, 0.0229, 0.0012, 0.0367]),
 }
 
@@ -120,6 +121,26 @@ def test_golden_outputs(name):
     found = in_a_made_up_world(name, categorical, resample_period=1)
     assert found.actions.tolist() == GOLDEN[name][0]
     assert_allclose(found.weights, GOLDEN[name][1], atol=1e-4)
+
+
+def test_first_actions_that_lead_to_one_state_keep_their_prior():
+    def world(keys, actions, steps):
+        """Every action but the first is paid by its number."""
+        policy, never = categorical(jnp.zeros((2, 2))), jnp.zeros(2, bool)
+        return RecurrentFnOutput(1.0 * actions * steps, never, policy, jnp.zeros(2)), steps + 1
+
+    root = Root(categorical(jnp.arange(2.0)), jnp.float32(0), jnp.int32(0))
+    config = parse(SearchConfig, {"num_particles": 2, "search_depth": 6})
+    found = jax.jit(lambda: SEARCHES["halving"](root, world, KEY, config=config))()
+    assert_allclose(found.weights, jax.nn.softmax(jnp.arange(2.0)), atol=1e-6)
+
+
+def test_parents_are_drawn_by_their_weights():
+    weights = jnp.array([[0, 0.2, 0, 0.8], [0.5, 0.5, 0, 0], [0, 0, 1, 0], [0.1, 0.2, 0.3, 0.4]])
+    drawn = jax.jit(jax.vmap(halving._drawn, (0, None)))(jax.random.split(KEY, 4000), weights)
+    shares = np.eye(4)[drawn].mean(0)
+    assert_allclose(shares, weights, atol=0.03)
+    assert not shares[weights == 0].any()
 
 
 @pytest.mark.parametrize(

@@ -75,11 +75,46 @@
     network: {torso: [256, 256]}
     eval: {every_steps: 2_097_152}
 
+- envs: [jumanji/*]
+  settings:
+    system:
+      search: halving
+      search_gamma: 0.99
+      search_value_share: 0.5
+      epsilon: 0.5
+      root_noise: 0.02
+    network: {layer_norm: true}
+    eval: {every_steps: 204_800}
+  accelerator:
+    eval: {every_steps: 2_097_152}
+
+- envs: [jumanji/rubikscube*]
+  settings:
+    system: {gamma: 0.9, search_gamma: 0.9, epsilon: 0.8, root_noise: 0.1}
+    network: {torso: [256, 256], unit_norm: true}
+  cpu:
+    total_steps: 2_000_000
+    system: {num_particles: 12, search_depth: 3, preconditioner: soap, max_grad_norm: 100}
+
+- envs: [jumanji/game2048]
+  settings:
+    system: {gamma: 0.995, search_gamma: 0.995, num_particles: 16, scenarios: 4, search_depth: 3}
+    network: {unit_norm: true}
+  cpu:
+    system: {preconditioner: soap, max_grad_norm: 100}
+
 - envs: [jumanji/snake, jumanji/sokoban]
   settings:
     network: {encoder: grid, channels: [16], torso: [128]}
   accelerator:
     network: {channels: [32, 32], torso: [256]}
+
+- envs: [jumanji/snake]
+  settings:
+    system: {search_depth: 12}  # A trap closes many steps after the snake has entered it.
+  cpu:
+    system: {num_particles: 4}
+    network: {channels: [8]}
 
 - envs: [brax/*, playground/*]
   settings:

@@ -109,11 +109,15 @@
     eval: {every_steps: 204_800}
   accelerator: *accelerator
 
-- envs: [jumanji/snake, jumanji/sokoban]
+- envs: [gymnax/asterix, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders,
+    jumanji/snake, jumanji/sokoban]
   settings:
     network: {encoder: grid, channels: [16], torso: [128]}
-  accelerator:
-    network: {channels: [32, 32], torso: [256]}
+  accelerator: &board
+    network: {encoder: grid, channels: [32, 32], torso: [256]}
+
+- envs: [gymnax/breakout]  # On a CPU a convolution would cost it time, and gain no score.
+  accelerator: *board
 
 - envs: [craftax/*]
   settings:

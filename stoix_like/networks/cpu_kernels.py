@@ -22,7 +22,6 @@ from jax import Array
 
 from stoix_like.core.accelerator import on_accelerator
 
-
 MAX_BANDED = 72  # Numbers in a row of the input. Past this the band's zeros cost too much.
 
 

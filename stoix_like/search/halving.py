@@ -107,7 +107,8 @@ def halving_policy(
         owner = _ranked(merit)[seat % jnp.minimum(keep, present.sum())]
         parent = _drawn(parent_key, jax.nn.softmax(logits_for(owner) / temperature))
         particles = jax.tree.map(lambda x: x[parent], particles)
-        return (particles, _next_actions(particles.policy, parent, action_key), tally), None
+        action = _next_actions(particles.policy, parent, scenario, action_key)
+        return (particles, action, tally), None
 
     owner = jnp.mod(seat, legal.sum())
     states, priors = jax.tree.map(
@@ -147,11 +148,16 @@ def _candidates(prior: Distribution, key: Key, config: SearchConfig, greedy: boo
     return jax.lax.top_k(scores, candidate_count(config, len(scores)))[::-1]
 
 
-def _next_actions(policy: Distribution, parent: Array, key: Key) -> Array:
-    """Draws an action for each particle [N]. Copies of one parent take different discrete ones."""
+def _next_actions(policy: Distribution, parent: Array, scenario: np.ndarray, key: Key) -> Array:
+    """Draws an action for each particle [N]. Copies of one parent take different discrete ones.
+
+    Those are drawn with the same noise throughout a scenario, so that candidates differ less by
+    the draws that follow them.
+    """
     if not isinstance(policy, Categorical) or policy.legal.shape[-1] > MAX_COMPARED:
         return policy.sample(key)
-    scores = policy.log_probs + jax.random.gumbel(key, policy.legal.shape)[parent]
+    noise = jax.random.gumbel(key, (scenario.max() + 1, policy.legal.shape[-1]))
+    scores = policy.log_probs + noise[scenario]
     elder_siblings = jnp.tril(parent[:, None] == parent, -1).sum(1)
     place = elder_siblings % policy.legal.sum(-1)
     return jax.vmap(lambda scores, place: _ranked(scores)[place])(scores, place)
