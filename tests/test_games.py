@@ -10,12 +10,13 @@ import jumanji
 import numpy as np
 import pytest
 import yaml
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from stoix_like.envs.suites import craftax, puzzles, sokoban
 
 from stoix_like.config import presets
 from stoix_like.core.errors import UsageError
+from stoix_like.platform import patches
 from stoix_like.report.analysis import scale_of
 from stoix_like.report.results import Result
 from tests.support import KEY, lines, run_status, scores, simulator
@@ -253,3 +254,15 @@ def test_the_other_systems_learn_there_too(system, env):
     words = [f"env={env}", "system.rollout_length=8", *sizes * (system != "vmpo"), *BRIEF]
     assert run_status(system, *words) == 0
     assert np.isfinite(lines("run")[0]["loss/policy"])
+
+
+@pytest.mark.parametrize("game", ["craftax_classic", "craftax"])
+def test_craftaxs_patched_noise_is_its_own(game):
+    noise = importlib.import_module(f"craftax.{game}.util.noise")
+
+    def drawn():
+        return jax.jit(lambda: noise.generate_fractal_noise_2d(KEY, (16, 8), (4, 2)))()
+
+    with patches.craftax_noise_added(noise):
+        patched = drawn()
+    assert_allclose(patched, drawn(), atol=1e-6)

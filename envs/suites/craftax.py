@@ -18,6 +18,7 @@ from stoix_like.core.errors import require_extra
 from stoix_like.core.spaces import Discrete
 from stoix_like.core.suite import find_task
 from stoix_like.core.types import Key, Tree
+from stoix_like.platform.patches import craftax_noise_added
 
 from ..adapting import NEVER, refuse_unknown, traced_space
 
@@ -61,7 +62,8 @@ class CraftaxEnvironment:
         return Camera(STEPS_PER_SECOND, lambda state: np.asarray(render(state), np.uint8))
 
     def _first(self, key: Key) -> tuple[Tree, Array]:
-        observation, state = self._env.reset_env(key, self._params)
+        with craftax_noise_added(self._module("util.noise")):
+            observation, state = self._env.reset_env(key, self._params)
         return _without_key(state), _seen(observation)
 
     def _next(self, state: Tree, action: Array, key: Key) -> tuple[Any, ...]:

@@ -161,6 +161,19 @@ def brax_fluid_clip() -> Iterator[None]:
         yield
 
 
+def craftax_noise_added(noise: ModuleType) -> contextlib.AbstractContextManager[None]:
+    """Within this block Craftax's Perlin noise adds its pairs of terms, and does not reduce them.
+
+    On a CPU a reduction along an axis of two takes most of the time of generating a world.
+    """
+    import jax.numpy as jnp
+
+    def added(terms: Any, axis: int) -> Any:
+        return sum(jnp.unstack(terms, axis=axis))
+
+    return attribute_replaced(noise, "jnp", SimpleNamespace(**vars(jnp) | {"sum": added}))
+
+
 def dm_control_without_opengl() -> None:
     """Imports dm_control with no OpenGL, unless it is imported already or `MUJOCO_GL` is set.
 
