@@ -46,7 +46,8 @@ def test_every_preset_applies_to_the_tasks_that_it_names():
     tasks = [*task_ids(), "playground/CartpoleBalance"]
     tasks += sorted((f"gymnasium/{name}" for name in gymnasium.registry), key=len)
     tasks += ["python/mine:Task", "dmc/cheetah-run", "atari/Pong", "craftax/Craftax-Pixels-v1"]
-    tasks += ["jumanji/Snake-v1", "jumanji/Sokoban-v0"]
+    tasks += ["jumanji/Snake-v1", "jumanji/Sokoban-v0", "jumanji/RubiksCube-v0"]
+    tasks += ["jumanji/Game2048-v1"]
     for file in (ROOT / "configs/presets").iterdir():
         for entry in yaml.safe_load(file.read_text()):
             for pattern in entry["envs"]:

@@ -81,11 +81,13 @@
     jumanji/snake, jumanji/sokoban]
   settings:
     network: {encoder: grid, channels: [16], torso: [128]}
-  accelerator: &board
-    network: {encoder: grid, channels: [32, 32], torso: [256]}
+  accelerator:
+    network: {channels: [32, 32], torso: [256]}
 
-- envs: [gymnax/breakout]  # On a CPU a convolution would cost it time, and gain no score.
-  accelerator: *board
+# On a CPU a convolution would cost Breakout time, and gain it no score.
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
+  accelerator:
+    network: {encoder: grid, channels: [16], torso: [256]}
 
 - envs: [craftax/*]
   settings:

@@ -9,4 +9,4 @@ envs:
 seeds: [0, 1, 2, 3, 4, 5, 6, 7]
 overrides: {preset: accelerator}
 grid: {system.learning_rate: [3e-4, 1e-3, 3e-3]}
-max_members: 4  # A population is on one chip, and a member takes up to 2.1 GB.
+max_members: 8  # A population keeps all its replay on one chip.
