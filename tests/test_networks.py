@@ -54,7 +54,7 @@ def test_each_has_the_published_layers():
     [
         ("impala", {"channels": [2], "embedding": 2, "residual_blocks": 1, "torso": [4]}, BOARD),
         pytest.param("nature", {"memory": "gru"}, ATARI, marks=slow),
-        pytest.param("grid", {"compute_dtype": "bfloat16"}, Numbers((10, 10, 4)), marks=slow),
+        ("grid", {"compute_dtype": "bfloat16"}, Numbers((10, 10, 4))),
     ],
 )
 def test_onnx_computes_what_jax_does(name, changes, space):

@@ -39,9 +39,12 @@ def grid_convolution(channels: int, **options: Any) -> nn.Conv:
 
 
 def _banded(grids: Array, kernel: Array, *geometry: Any, **_: Any) -> Array:
-    """Takes three whole rows at a time, in one product with a banded matrix."""
+    """Takes three whole rows at a time, in one product with a banded matrix.
+
+    An export, whose batch has no fixed size, keeps the convolution for its own runtime.
+    """
     batch, height, width, channels = grids.shape
-    if width * channels > MAX_BANDED:
+    if width * channels > MAX_BANDED or jax.export.is_symbolic_dim(batch):
         return plain_convolution(grids, kernel, *geometry)
     rows = jnp.pad(grids.reshape(batch, height, width * channels), ((0, 0), (1, 1), (0, 0)))
     rows = jnp.concatenate([rows[:, i : i + height] for i in range(3)], -1)
