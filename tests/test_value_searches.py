@@ -111,7 +111,7 @@ def categorical(logits):
 
 GOLDEN = {
     "smc": ([1, 1, 1, 1], [0.2608, 0.3446, 0.0501, 0.3446]),
-    "halving": ([0, 1, 2, 3, 4, 5], [0.0109, 0.2096, 0.0192, 0.0108, 0.0014, 0.7481]),
+    "halving": ([0, 1, 2, 3, 4, 5], [0.0109, 0.2098, 0.0185, 0.0104, 0.0014, 0.7490]),
     "gumbel": ([0, 1, 2, 3, 4, 5], [0.0693, 0.8629, 0.0071, 0.0229, 0.0012, 0.0367]),
 }
 
@@ -133,6 +133,19 @@ def test_first_actions_that_lead_to_one_state_keep_their_prior():
     config = parse(SearchConfig, {"num_particles": 2, "search_depth": 6})
     found = jax.jit(lambda: SEARCHES["halving"](root, world, KEY, config=config))()
     assert_allclose(found.weights, jax.nn.softmax(jnp.arange(2.0)), atol=1e-6)
+
+
+def test_a_hopeful_critic_gives_no_weight_to_actions_that_were_not_tried():
+    def world(keys, actions, states):
+        nothing = jnp.zeros(2)
+        return RecurrentFnOutput(
+            -1.0 * actions, nothing > 0, categorical(jnp.zeros((2, 4))), nothing
+        ), states
+
+    root = Root(categorical(-5 * jnp.arange(4.0)), jnp.float32(1), jnp.int32(0))
+    config = parse(SearchConfig, {"num_particles": 2, "search_depth": 1})
+    found = halving_policy(root, world, KEY, config=config, temperature=1e-3, greedy=True)
+    assert found.weights[0] > 0.99
 
 
 def test_parents_are_drawn_by_their_weights():

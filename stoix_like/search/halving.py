@@ -177,10 +177,15 @@ def _ranked(scores: Array) -> Array:
 
 
 def _completed(root: Root, candidates: Array, tally: _Tally) -> Array:
-    """Q for every action [A]. One that was not tried gets a mean of the root's value and theirs."""
+    """Q for every action [A]. One that was not tried gets a mean of the root's value and theirs.
+
+    It never gets more than their mean. Otherwise a hopeful critic and a low temperature would give
+    all the weight to the actions that nothing is known of.
+    """
     assert isinstance(root.prior, Categorical)
     tried = tally.depths > 0
     prior = jax.nn.softmax(jnp.where(tried, root.prior.log_probs[candidates], -jnp.inf))
-    mixed = (root.value + tally.depths.sum() * (prior @ tally.value)) / (1 + tally.depths.sum())
+    mean, count = prior @ tally.value, tally.depths.sum()
+    mixed = (jnp.minimum(root.value, mean) + count * mean) / (1 + count)
     values = jnp.full(root.prior.legal.shape, mixed)
     return values.at[candidates].set(jnp.where(tried, tally.value, mixed))
