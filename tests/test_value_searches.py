@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from stoix_like.envs.suites.probe import Probe
 
+from envs.suites.probe import Probe
+from stoix_like.cli.arguments import parse_options
+from stoix_like.config import layers
 from stoix_like.core.settings import parse
 from stoix_like.core.simulator import Simulator
 from stoix_like.networks.distributions import Categorical, MultiCategorical, SquashedGaussian
@@ -17,6 +19,7 @@ from stoix_like.search.base import RecurrentFnOutput, Root, SearchConfig, simula
 from stoix_like.search.gumbel import gumbel_policy
 from stoix_like.search.halving import halving_policy
 from stoix_like.search.smc import smc_policy
+from systems.spo import SPO
 from tests.support import KEY, run_status, simulator
 
 SEARCHES = {
@@ -181,3 +184,18 @@ def test_drawn_actions_are_weighted_by_their_values(prior):
 def test_refusals(words, told, capsys):
     assert run_status("spo", *words.split()) == 2
     assert told in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "chosen"),
+    [
+        ("env=gymnax/cartpole", "smc"),
+        ("env=gymnax/breakout", "halving"),
+        ("env=gymnax/breakout system.resample_period=2", "smc"),
+        ("env=gymnax/freeway system.resampling=ess", "smc"),
+        ("env=jumanji/Maze-v0", "halving"),
+        ("env=jumanji/Maze-v0 system.ess_threshold=0.3", "smc"),
+    ],
+)
+def test_a_preset_chooses_the_search_that_reads_the_typed_keys(words, chosen):
+    assert layers.resolve_settings(SPO, parse_options(words.split())).system.search == chosen

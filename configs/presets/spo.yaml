@@ -75,7 +75,8 @@
     network: {torso: [256, 256]}
     eval: {every_steps: 2_097_152}
 
-- envs: [jumanji/*]
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders,
+    jumanji/*]
   settings:
     system:
       search: halving
@@ -84,13 +85,55 @@
       epsilon: 0.5
       root_noise: 0.02
     network: {layer_norm: true}
-    eval: {every_steps: 204_800}
+  # Only `smc` resamples.
+  system.resampling=*: &smc {system: {search: smc}}
+  system.resample_period=*: *smc
+  system.ess_threshold=*: *smc
+
+- envs: [gymnax/asterix, gymnax/breakout, gymnax/freeway, gymnax/seaquest, gymnax/spaceinvaders]
+  settings:
+    system: {epsilon: 0.1}  # A sharper target helps the search, and hurts the bare network.
+  cpu:
+    system: {num_particles: 5, buffer_size: 4096, tau: 0.2}
+
+- envs: [gymnax/asterix, gymnax/freeway, gymnax/seaquest]
+  settings:
+    network: {encoder: grid, channels: [16], torso: [128]}
   accelerator:
-    eval: {every_steps: 2_097_152}
+    network: {torso: [256]}
+
+- envs: [gymnax/freeway]
+  settings:
+    system: {epsilon: 0.5}
+
+- envs: [gymnax/breakout, gymnax/spaceinvaders]
+  settings:
+    system: {search_value_share: 1.0}
+    network: {unit_norm: true}
+  cpu:
+    system: {preconditioner: soap, max_grad_norm: 100}
+
+- envs: [gymnax/breakout]
+  settings:
+    # The ball can fall into a cycle that never reaches the last bricks.
+    system: {gamma: 0.995, search_gamma: 0.995, root_noise: 0.25, search_depth: 24}
+  cpu:
+    system: {num_particles: 6, buffer_size: 2048}
+
+- envs: [gymnax/spaceinvaders]
+  settings:
+    system: {gamma: 0.97, search_gamma: 0.97, epsilon: 0.05, search_depth: 6}
+    network: {shared: false}
+  cpu:
+    system: {num_particles: 4}
+
+- envs: [jumanji/*]
+  cpu:
+    eval: {every_steps: 204_800}
 
 - envs: [jumanji/rubikscube*]
   settings:
-    system: {gamma: 0.9, search_gamma: 0.9, epsilon: 0.8, root_noise: 0.1}
+    system: {gamma: 0.9, search_gamma: 0.9, epsilon: 0.3, root_noise: 0.1}
     network: {torso: [256, 256], unit_norm: true}
   cpu:
     total_steps: 2_000_000
@@ -109,10 +152,18 @@
   accelerator:
     network: {channels: [32, 32], torso: [256]}
 
-- envs: [jumanji/snake]
+- envs: [jumanji/sokoban]
   settings:
-    system: {search_depth: 12}  # A trap closes many steps after the snake has entered it.
+    system: {gamma: 0.95, search_gamma: 0.95, epsilon: 0.1}
+    network: {unit_norm: true}
   cpu:
+    total_steps: 1_500_000
+    system: {num_particles: 4, search_depth: 6, tau: 0.2, preconditioner: soap, max_grad_norm: 100}
+    network: {channels: [16, 16]}
+
+- envs: [jumanji/snake]
+  cpu:
+    # A deeper search plays better, but trains a worse network: evaluate with a larger depth.
     system: {num_particles: 4}
     network: {channels: [8]}
 

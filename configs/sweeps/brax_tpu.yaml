@@ -6,3 +6,5 @@ seeds: [0, 1, 2, 3, 4, 5, 6, 7]
 overrides: {preset: accelerator}
 grid: {system.learning_rate: [3e-4, 1e-3, 3e-3]}
 max_members: 8  # A population keeps all its replay on one chip.
+rules:
+  - {systems: mpo, envs: brax/humanoid, overrides: {system.buffer_size: 786_432}}
