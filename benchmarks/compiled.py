@@ -7,13 +7,16 @@ It needs the extra `cuda` or `tpu`, and no accelerator. It fails if a program do
 
 import argparse
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 from benchmarks import measure
 from stoix_like.config import catalogue, presets
 from stoix_like.core.settings import nest_keys
 from stoix_like.experiment import ahead_of_time
-from stoix_like.experiment.build import build
+from stoix_like.experiment.build import Experiment, build
 from stoix_like.experiment.resolve import resolve
 from stoix_like.platform.targets import TPU_GIB, target_of
 from stoix_like.sweep import settings
@@ -29,6 +32,16 @@ LARGEST = (  # Of each group of tasks that shares a preset, the one that needs m
     "craftax/Craftax-Symbolic-v1",
     "atari/Pong",
 )
+OF_ONE_SYSTEM = (  # Tasks that have sizes of their own in just these systems.
+    "vmpo brax/ant",
+    "ppo brax/ant",
+    "spo gymnax/SpaceInvaders-MinAtar",
+    "spo jumanji/RubiksCube-partly-scrambled-v0",
+    "spo jumanji/Game2048-v1",
+    "spo jumanji/Sokoban-v0",
+)
+PAPERS_SEARCH = {"system.search": "smc", "system.search_depth": 4, "system.search_value_share": 0}
+PAPERS_SEARCH |= {"network.layer_norm": False, "network.unit_norm": False}
 
 
 class Program(NamedTuple):
@@ -38,13 +51,18 @@ class Program(NamedTuple):
 
 
 def of_kernels() -> list[Program]:
-    pairs = ("mpo gymnax/pendulum", "vmpo gymnax/cartpole", "spo gymnax/Breakout-MinAtar")
-    return [Program(system, env, {}) for system, env in map(str.split, (*pairs, "mpo brax/hopper"))]
+    return [
+        Program("mpo", "gymnax/pendulum", {}),
+        Program("vmpo", "gymnax/cartpole", {}),
+        Program("spo", "gymnax/Breakout-MinAtar", PAPERS_SEARCH),
+        Program("mpo", "brax/hopper", {}),
+    ]
 
 
 def of_presets() -> list[Program]:
     programs = (Program(system, env, {}) for env in LARGEST for system in catalogue.SYSTEMS)
-    return [x for x in programs if (x.system, x.env) != ("spo", "atari/Pong")]
+    others = [Program(system, env, {}) for system, env in map(str.split, OF_ONE_SYSTEM)]
+    return [x for x in programs if (x.system, x.env) != ("spo", "atari/Pong")] + others
 
 
 def of_sweep(name: str) -> list[Program]:
@@ -62,10 +80,13 @@ def of_sweeps() -> list[Program]:
     return [program for name in sorted(names) for program in of_sweep(name)]
 
 
-def compiled(program: Program, target: str) -> dict[str, Any]:
+def built(program: Program, target: str, devices: Sequence[jax.Device]) -> Experiment:
     overrides = nest_keys(program.keys | {"env.name": program.env, "compile_for": target})
-    system, devices = catalogue.find_system(program.system), target_of(target).devices
-    needs = ahead_of_time.needs_of(build(resolve(system, overrides, devices)))
+    return build(resolve(catalogue.find_system(program.system), overrides, devices))
+
+
+def compiled(program: Program, target: str) -> dict[str, Any]:
+    needs = ahead_of_time.needs_of(built(program, target, target_of(target).devices))
     axes = (x for key, x in program.keys.items() if key == "seeds" or key.startswith("grid."))
     facts = {"system": program.system, "env": program.env, "members": math.prod(map(len, axes))}
     facts |= {"peak_mb": round(needs.peak_bytes / 1e6), "state_mb": round(needs.state_bytes / 1e6)}

@@ -1,10 +1,11 @@
-"""Our side of a race for throughput. Run by `throughput`.
+"""Our side of a race for throughput. Run by `throughput` and `search`.
 
-python -m benchmarks.contestant SYSTEM|product|bare|wrapped [KEY=VALUE ...]
+python -m benchmarks.contestant SYSTEM|product|bare|wrapped|search [KEY=VALUE ...]
 
 With `cores=N` it keeps to that many cores, and has a device on each.
 """
 
+import functools
 import os
 import sys
 from typing import Any
@@ -15,11 +16,14 @@ import jax.numpy as jnp
 from benchmarks.turns import compete
 from stoix_like.cli.arguments import parse_options
 from stoix_like.config import catalogue, layers
-from stoix_like.core.simulator import Simulator
+from stoix_like.core.simulator import Simulator, WorldModel
+from stoix_like.core.system import Mode
 from stoix_like.core.types import Tree
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
 from stoix_like.platform import costs, cpu, patches
+from stoix_like.policies import evaluation
+from stoix_like.policies.request import PlayRequest
 from stoix_like.runtime.anakin import episodes
 
 STEPS_PER_CALL = 32_768
@@ -86,6 +90,32 @@ def rollout(wrapped: bool, env: str, num_envs: int, length: int = 200) -> None:
     compete(lambda: jnp.size(jax.block_until_ready(play(start, actions))[1][1]))
 
 
+def searching(run: str, at_once: int, system: dict[str, Any], states: int = 64) -> None:
+    """A trained run's decisions, `at_once` at a time, in states that its network has played to."""
+    prepared = evaluation.prepare(run, PlayRequest(search=True, system=system), devices=1)
+    simulator, key = catalogue.make_task(prepared.env), jax.random.PRNGKey(0)
+    assert isinstance(simulator, Simulator)
+
+    def act(mode: Mode, params: Tree, obs: Tree, state: Tree, key: Tree) -> Tree:
+        return prepared.saved.player.act(params, obs, key, mode, WorldModel(simulator, state))[0]
+
+    def situations(now: Tree) -> Tree:
+        return now[1].observation, now[0].simulator_state, now[0].env_state["key"]
+
+    def play(_: Tree, now: Tree) -> Tree:
+        bare = jax.vmap(functools.partial(act, Mode(), prepared.params))
+        return episodes.step(simulator, now[0], bare(*situations(now)))
+
+    @jax.jit
+    def decide(params: Tree, asked: Tree) -> Tree:
+        search = functools.partial(act, Mode(greedy=True, search=True), params)
+        return jax.lax.map(lambda x: search(*x), asked, batch_size=at_once)
+
+    later = jax.jit(lambda: jax.lax.fori_loop(0, 200, play, episodes.start(simulator, key, states)))
+    asked = situations(later())
+    compete(lambda: len(decide(prepared.params, asked).block_until_ready()))
+
+
 def main(what: str, *words: str) -> None:
     cpu.skip_absent_tpu()
     overrides = parse_options(words)
@@ -94,6 +124,8 @@ def main(what: str, *words: str) -> None:
         cpu.make_devices(count)
     if what == "product":
         product()
+    elif what == "search":
+        searching(**overrides)
     elif what in ("bare", "wrapped"):
         rollout(what == "wrapped", overrides["env"]["name"], overrides["num_envs"])
     else:

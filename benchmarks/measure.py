@@ -146,14 +146,18 @@ def to_threshold(system: str, env: str, seed: int, cache: str, *settings: str) -
     return {"reached": score >= THRESHOLDS[env], "step": last["step"], "return": score, **cost}
 
 
+def home(folder: Path, name: Iterable[object]) -> Path:
+    return folder / "-".join(map(str, name)).replace("/", "-").replace(" ", "_")
+
+
 def kept(folder: Path, name: Iterable[object], measured: Callable[[str], Any]) -> dict[str, Any]:
     """What `measured(run_dir)` gives, remembered in `folder`. If it was cut short it starts again,
     so that its time is that of one launch."""
-    home = folder / "-".join(map(str, name)).replace("/", "-").replace(" ", "_")
-    if not (result := home / "result.json").exists():
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
-        result.write_text(json.dumps(measured(str(home))))
+    run_dir = home(folder, name)
+    if not (result := run_dir / "result.json").exists():
+        shutil.rmtree(run_dir, ignore_errors=True)
+        run_dir.mkdir(parents=True)
+        result.write_text(json.dumps(measured(str(run_dir))))
     return json.loads(result.read_text())
 
 

@@ -14,6 +14,7 @@ from matplotlib.ticker import EngFormatter
 
 from benchmarks.control import XQC
 from benchmarks.measure import CLASSIC, ROOT, THRESHOLDS, load, matching, median_seconds
+from benchmarks.search import COMPARED, ITC
 from benchmarks.versus_rejax import CACHES
 from benchmarks.versus_stoix import MODULES
 from stoix_like.report.figures import COLOURS, DASHES, STYLE
@@ -23,7 +24,7 @@ Runs = list[dict[str, Any]]
 NAMES = {"mpo": "MPO", "vmpo": "V-MPO", "spo": "SPO", "ppo": "PPO"}
 TASKS = dict(zip(CLASSIC, ("CartPole", "Acrobot", "Pendulum"), strict=True))
 OURS, PEER = COLOURS[0], "0.65"
-PUBLISHED = {"Breakout": 28, "SpaceInvaders": 131, "Asterix": 15}  # PPO's, in gymnax's README.
+PUZZLES = dict(zip(COMPARED, ("Rubik's Cube", "Snake", "2048", "Breakout"), strict=True))
 
 
 def speed() -> Figure:
@@ -71,10 +72,9 @@ def _race(axes: Axes, pairs: dict[str, tuple[Runs, Runs]], *labels: str) -> None
 
 
 def curves() -> Figure:
-    figure = Figure(figsize=(9.9, 5.4))
-    runs = load("scores_classic") + load("scores_minatar")
-    goals = {task: THRESHOLDS[env] for env, task in TASKS.items()} | PUBLISHED
-    for axes, (task, goal) in zip(figure.subplots(2, 3).flat, goals.items(), strict=True):
+    figure = Figure(figsize=(9.9, 3.2))
+    runs = load("scores_classic")
+    for axes, (env, task) in zip(figure.subplots(1, 3), TASKS.items(), strict=True):
         own = [run for run in runs if task.lower() in run["env"].lower()]
         for colour, dash, (system, name) in zip(COLOURS, DASHES, NAMES.items(), strict=False):
             if seeds := matching(own, system=system):
@@ -83,13 +83,42 @@ def curves() -> Figure:
                 axes.fill_between(
                     steps, returns.min(0), returns.max(0), color=colour, alpha=0.12, linewidth=0
                 )
-        label = "threshold, or gymnax's published PPO"
-        axes.axhline(goal, color="0.3", linewidth=0.7, label=label)
-        axes.set(title=task, xscale="linear" if task in PUBLISHED else "log")
+        axes.axhline(THRESHOLDS[env], color="0.3", linewidth=0.7, label="threshold")
+        axes.set(title=task, xscale="log")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.supxlabel("environment steps", fontsize="medium")
     figure.supylabel("return: median and range of the seeds", fontsize="medium")
+    return figure
+
+
+def budgets() -> Figure:
+    figure = Figure(figsize=(9.9, 2.9))
+    for axes, (env, title) in zip(figure.subplots(1, 4), PUZZLES.items(), strict=True):
+        runs = matching(load("search_budgets"), env=env)
+        means, margins = ([run[key] for run in runs] for key in ("mean", "margin"))
+        labels = ["bare", *(f"{run['budget']}x" for run in runs[1:])]
+        axes.bar(labels, means, yerr=margins, color=[PEER, *[OURS] * 3], capsize=3)
+        axes.set(title=title)
+        axes.grid(False, axis="x")
+    figure.supxlabel("simulator calls a move, in multiples of those in training", fontsize="medium")
+    figure.supylabel("return, with its 95% interval", fontsize="medium")
+    return figure
+
+
+def minatar() -> Figure:
+    figure = Figure(figsize=(9.9, 2.9))
+    for axes, (env, published) in zip(figure.subplots(1, 4), ITC.items(), strict=True):
+        for run in matching(load("search_minatar"), env=env):
+            steps, _, returns = zip(*run["curve"], strict=True)
+            (ours,) = axes.plot(steps, returns, color=OURS, linewidth=1)
+        (theirs,) = axes.plot(steps[-1], published, "D", color="0.2", clip_on=False)
+        axes.set(title=env.partition("/")[2].removesuffix("-MinAtar"), xlim=0, ylim=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    labels = ["SPO's bare network, each seed", "ITC's published mean"]
+    figure.legend([ours, theirs], labels, loc="outside upper center", ncols=2)
+    figure.supxlabel("environment steps", fontsize="medium")
+    figure.supylabel("return", fontsize="medium")
     return figure
 
 
@@ -159,7 +188,7 @@ def games() -> Figure:
 
 def main() -> None:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        for draw in (speed, curves, brax, control, long_runs, games):
+        for draw in (speed, curves, budgets, minatar, brax, control, long_runs, games):
             draw().savefig(ROOT / f"docs/pictures/{draw.__name__}.png", dpi=110)
 
 

@@ -22,7 +22,6 @@ from stoix_like.report import results
 
 THREE, TEN = [0, 1, 2], list(range(10))
 _SHORT = {"systems": ["mpo", "spo"], "overrides": {"total_steps": 50_000}}
-_BREAKOUT, *_OTHERS = (f"gymnax/{x}-MinAtar" for x in ("Breakout", "SpaceInvaders", "Asterix"))
 _UNSEEN = ("Catch-bsuite", "FourRooms-misc", "PointRobot-misc", "Swimmer-misc")
 SWEEPS: dict[str, dict[str, Any]] = {
     "classic": {"systems": SYSTEMS, "envs": CLASSIC, "seeds": TEN},
@@ -31,12 +30,7 @@ SWEEPS: dict[str, dict[str, Any]] = {
         "envs": ["gymnax/MountainCar-v0", "gymnax/MountainCarContinuous-v0"],
         "seeds": TEN[:5],
     },
-    "minatar": {
-        "systems": ["mpo", "vmpo", "spo"],
-        "envs": [_BREAKOUT, *_OTHERS],
-        "seeds": THREE,
-        "rules": [{"systems": ["mpo", "vmpo"], "envs": _OTHERS, "skip": True}],
-    },
+    "minatar": {"systems": ["mpo", "vmpo"], "envs": ["gymnax/Breakout-MinAtar"], "seeds": THREE},
     "untuned": {
         "systems": SYSTEMS,
         "envs": [f"gymnax/{name}" for name in _UNSEEN],

@@ -25,10 +25,14 @@ WIDE = (
     "ppo env=gymnax/cartpole preset=cpu num_envs=256 network.torso=[256,256,256]"
     " network.critic_head=[] network.layer_norm=false system.minibatches=2 system.epochs=32"
 )
+SMALL_SMC = (
+    "system.search=smc system.num_particles=8 system.search_depth=4 system.preconditioner=null"
+    " network.unit_norm=false network.layer_norm=false"
+)
 PER_DEVICE = {
     "V-MPO on hopper": ("vmpo env=brax/hopper", {"num_envs": 128}),
     "SPO on Breakout": (
-        "spo env=gymnax/breakout",
+        f"spo env=gymnax/breakout {SMALL_SMC}",
         {"num_envs": 64, "system.batch_size": 32, "system.buffer_size": 8192},
     ),
     "V-MPO on CartPole": ("vmpo env=gymnax/cartpole", {"num_envs": 16}),
