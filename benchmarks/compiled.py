@@ -49,6 +49,11 @@ class Program(NamedTuple):
     env: str
     keys: dict[str, Any]
 
+    @property
+    def members(self) -> int:
+        axes = (x for key, x in self.keys.items() if key == "seeds" or key.startswith("grid."))
+        return math.prod(map(len, axes))
+
 
 def of_kernels() -> list[Program]:
     return [
@@ -87,8 +92,7 @@ def built(program: Program, target: str, devices: Sequence[jax.Device]) -> Exper
 
 def compiled(program: Program, target: str) -> dict[str, Any]:
     needs = ahead_of_time.needs_of(built(program, target, target_of(target).devices))
-    axes = (x for key, x in program.keys.items() if key == "seeds" or key.startswith("grid."))
-    facts = {"system": program.system, "env": program.env, "members": math.prod(map(len, axes))}
+    facts = {"system": program.system, "env": program.env, "members": program.members}
     facts |= {"peak_mb": round(needs.peak_bytes / 1e6), "state_mb": round(needs.state_bytes / 1e6)}
     facts |= {"kernels": {where: x.kernels for where, x in needs.launches.items()}}
     iteration = needs.launches.get("an iteration")

@@ -44,7 +44,7 @@ LARGER = dict.fromkeys(COMPARED, ((2, 2), (4, 4))) | {SNAKE: ((1, 4), (1, 16))}
 SEEDS = [0, 1, 2]
 HALF_AN_HOUR = 1800
 DEEPER = "system.search_depth=32"
-PPO_STEPS = 1_200_000  # On Snake these take at least as long as SPO's preset.
+PPO_STEPS = 1_200_000  # On Snake these take about as long as SPO's preset.
 
 
 class Run(NamedTuple):
@@ -94,7 +94,7 @@ def searches(folder: Path) -> Runs:
 
 
 def snake(folder: Path) -> Runs:
-    """SPO's preset, which then plays with a deeper search, and PPO for at least as long."""
+    """SPO's preset, which then plays with a deeper search, and PPO for about as long."""
 
     def deeper(seed: int) -> dict[str, Any]:
         facts = trained(folder, run := Run(SNAKE, seed, "halving"))
