@@ -42,7 +42,7 @@ class PPO(OnPolicy[PPOConfig]):
     def loss(self, batch: Batch, weights: Tree, duals: None) -> tuple[Array, Metrics]:
         """-E[min(r A, clip(r) A)] for r = pi / pi_old, with the critic's and entropy's terms."""
         config, (action, old_log_prob) = self.config, batch.extras
-        policy, value = self.network.bind(weights)(batch.obs)
+        policy, value = self.apply_network(weights, batch.obs)
         critic_loss = 0.5 * ((value - batch.target) ** 2).mean()
 
         # Capped, since a narrow Gaussian in many dimensions can overflow the ratio.

@@ -74,7 +74,7 @@ class VMPO(OnPolicy[VMPOConfig]):
     ) -> tuple[Array, Metrics]:
         """The sum of the critic's, the temperature's, the policy's and the alphas' losses."""
         config, (action, old_policy) = self.config, batch.extras
-        policy, value = self.network.bind(weights)(batch.obs)
+        policy, value = self.apply_network(weights, batch.obs)
         critic_loss = 0.5 * ((value - batch.target) ** 2).mean()
 
         q_weights, temperature_loss, e_metrics = top_half(

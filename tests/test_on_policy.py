@@ -9,6 +9,7 @@ import pytest
 import rlax
 from numpy.testing import assert_allclose
 
+from stoix_like.core.encoding import view_shape
 from stoix_like.core.types import Observation, Rollout
 from stoix_like.platform.placement import REPLICATED, SHARDED
 from stoix_like.rl import on_policy
@@ -149,3 +150,28 @@ def test_vmpos_target_is_refreshed_between_rollouts():
             weights["params"]["action_head"]["Dense_0"]["bias"] for weights in (online, target)
         )
         assert np.array_equal(*heads) == (rollouts % 2 == 0)
+
+
+@CASES
+def test_a_batch_that_is_taken_in_pieces_gives_the_same_outputs_and_gradient(
+    continuous, monkeypatch
+):
+    spec, random = simulator("probe/detour", continuous=continuous).spec, np.random.default_rng(0)
+    system, views = small("vmpo", spec), random.normal(size=(3, 7, *view_shape(spec)))
+    weights = random_params(system, random).ac_params
+    obs = Observation(views.astype(np.float32), None, np.zeros((3, 7), np.int32))
+
+    def measured():
+        def loss(weights):
+            policy, value = system.apply_network(weights, obs)
+            return (policy.entropy() * value).sum(), (policy, value)
+
+        traced = jax.jit(jax.grad(loss, has_aux=True)).trace(weights)
+        return "scan" in str(traced.jaxpr), traced.lower().compile()(weights)
+
+    loops, whole = measured()
+    monkeypatch.setattr(on_policy, "MAX_WHOLE", 20)
+    monkeypatch.setattr(on_policy, "PIECE", 4)
+    loops_now, in_pieces = measured()
+    assert (loops, loops_now) == (False, True)
+    assert_close(in_pieces, whole)

@@ -8,17 +8,24 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
+from stoix_like.core.accelerator import on_accelerator
 from stoix_like.core.sampling import permutations
 from stoix_like.core.settings import inherited, setting
 from stoix_like.core.system import SystemConfig
 from stoix_like.core.types import Agent, Key, Metrics, Observation, Rollout, Tree
+from stoix_like.networks.actor_critic import ActorValueNetwork
+from stoix_like.networks.distributions import Distribution
 from stoix_like.networks.statistics import RunningStatistics
 from stoix_like.rl.actor_critic import ActorCritic
 from stoix_like.rl.optimiser import Optimiser, OptStates
 from stoix_like.rl.params import Params
 from stoix_like.rl.returns import lambda_returns
+
+MAX_WHOLE, PIECE = 8192, 512  # Observations.
+MAX_SMALL_WEIGHTS = 2**15
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,34 @@ class OnPolicy(ActorCritic[C]):
     @abstractmethod
     def loss(self, batch: Batch, weights: Tree, duals: Any) -> tuple[Array, Metrics]:
         """The scalar to minimise over `weights` and `duals`, and the metrics to log."""
+
+    def apply_network(self, weights: Tree, obs: Observation) -> tuple[Distribution, Array]:
+        """The policy, and the value in standard units, at normalised observations [...].
+
+        On a CPU a small network takes a large batch in pieces, which stay in the processor's cache.
+        The gradient computes each piece again, which costs a larger network more than it saves.
+        """
+
+        def apply(obs: Observation) -> tuple[Distribution, Array]:
+            return self.network.bind(weights)(obs)
+
+        shape, size = obs.step_count.shape, obs.step_count.size
+        ours = type(self.network) is ActorValueNetwork  # Another's outputs may lack the batch axis.
+        small = ours and optax.tree.size(weights) <= MAX_SMALL_WEIGHTS
+        if on_accelerator() or size <= MAX_WHOLE or not small:
+            return apply(obs)
+        count = math.ceil(size / PIECE)
+
+        def cut(x: Array) -> Array:
+            rows = jax.lax.collapse(x, 0, len(shape))
+            padding = [(0, -size % PIECE)] + [(0, 0)] * (rows.ndim - 1)
+            return jnp.pad(rows, padding, "edge").reshape(count, PIECE, *rows.shape[1:])
+
+        def joined(x: Array) -> Array:
+            return jax.lax.collapse(x, 0, 2)[:size].reshape(*shape, *x.shape[2:])
+
+        pieces = jax.lax.map(jax.checkpoint(apply, prevent_cse=False), jax.tree.map(cut, obs))
+        return jax.tree.map(joined, pieces)
 
     def minibatch_loss(self, advantages: Array) -> tuple[Callable, Tree]:
         """A loss that takes one more argument than `loss`, and that argument for each minibatch.
@@ -97,12 +132,13 @@ class OnPolicy(ActorCritic[C]):
         Returns:
             `params` with newer value statistics, the batch [T * B], and the critic's metrics.
         """
-        config, network, stats = self.config, self.network, params.observation_stats
+        config, stats = self.config, params.observation_stats
         obs, next_obs = (
             self.network_class.normalise(x, stats) for x in (rollout.obs, rollout.next_obs)
         )
         value, next_value = (
-            params.units.to_value(network.bind(params.ac_params)(x)[1]) for x in (obs, next_obs)
+            params.units.to_value(self.apply_network(params.ac_params, x)[1])
+            for x in (obs, next_obs)
         )
         ends = (rollout.terminated, rollout.truncated)
         target = lambda_returns(rollout.reward, *ends, config.gamma, next_value, config.gae_lambda)
