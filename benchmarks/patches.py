@@ -1,4 +1,4 @@
-"""What each patch that is there for speed gains: one run is timed with all, and without each.
+"""What each patch that is there for speed gains, and each `compile_effort`, on one short run.
 
 python -m benchmarks.patches
 """
@@ -22,9 +22,11 @@ WITHOUT = {
     "deferred imports": "patches.deferred_imports = lambda *_: contextlib.nullcontext()",
     "garbage collector": "gc.set_threshold(700)",
     "program cache": "import stoix_like.experiment.programs as x; x.is_predictable = lambda _: 0",
+    "full effort, for low": "sys.argv.append('compile_effort=low')",
+    "full effort, for least": "sys.argv.append('compile_effort=least')",
 }
 COMMAND = """
-import contextlib, gc, runpy
+import contextlib, gc, runpy, sys
 from stoix_like.platform import patches
 patches.prepare_command()
 {change}

@@ -108,6 +108,18 @@ def test_the_cache_forgets_what_has_gone_unused_the_longest(traced, monkeypatch)
     assert traced.run() == 1
 
 
+def test_a_short_run_is_compiled_with_less_effort_and_never_gets_another_efforts_program():
+    short = ("env=gymnax/cartpole", "preset=cpu")
+    low, full = (experiment(*short, *more, system="vmpo") for more in ([], ["total_steps=1e7"]))
+    assert (low.runtime.options["xla_backend_optimization_level"], full.runtime.options) == (1, {})
+    assert programs.compiler(low) != programs.compiler(full)
+
+    program, cache = mock.Mock(wraps=jax.jit(abs).lower(-1)), ProgramCache(Path("c"), [], "", None)
+    with mock.patch.object(program_cache, "_identity", return_value=""):
+        assert cache.start("abs", lambda: program, False, low.runtime.options).result()(-1) == 1
+    program.compile.assert_called_once_with(low.runtime.options)
+
+
 def test_settings_and_edits_that_could_change_a_program_set_it_apart(monkeypatch):
     monkeypatch.setattr(programs, "_IMPORTED_AT_NS", time.time_ns() + programs.CLOCK_LAG_NS)
     compiled_in = "num_envs=8 network.activation=tanh env.kwargs.gravity=3 eval.episodes=6"

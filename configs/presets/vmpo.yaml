@@ -8,6 +8,12 @@
     network: {critic_head: [64], layer_norm: true}
     eval: {every_steps: 20_480}
 
+- envs: [gymnax/cartpole, gymnax/acrobot, gymnax/pendulum]
+  cpu: {compile_effort: low}  # A run this short spends most of its time being compiled.
+  total_steps=*: &longer {compile_effort: full}
+  num_seeds=*: *longer
+  seeds=*: *longer
+
 - envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:
     total_steps: 200_000

@@ -290,6 +290,12 @@ class RunConfig(Generic[C]):
         adjustable=True,
         defines_method=False,
     )
+    compile_effort: Literal["full", "low", "least"] = setting(
+        "full",
+        "On a CPU, less effort makes a run start sooner and then step more slowly.",
+        adjustable=True,
+        defines_method=False,
+    )
     compile_for: str | None = setting(
         None,
         "Compile for GPUs or TPUs, such as `h100:8` or `v5e:2x4`, report the needs, and stop.",

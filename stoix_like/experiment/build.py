@@ -172,7 +172,10 @@ def build(resolved: ResolvedRun) -> Experiment:
     fields: dict[str, Any] = {"system": system, "mesh": mesh, "population": axis}
     fields |= {"anneal_steps": config.anneal_steps or config.total_steps, "prefetcher": prefetcher}
     fields["reward_clip"] = config.env.reward_clip
-    fields["options"] = compilation.options_for(mesh.devices.flat[0].platform, config.deterministic)
+    platform = mesh.devices.flat[0].platform
+    fields["options"] = compilation.options_for(
+        platform, config.deterministic, config.compile_effort
+    )
     if config.dataset.offline:
         runtime: Runtime = Offline(updates=sequences.updates, **fields)
     else:

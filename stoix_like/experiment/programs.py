@@ -39,7 +39,7 @@ class Programs:
     ) -> "Future[Compiled]":
         """Loads or compiles the program in the background. `lower` is called only if needed."""
         if self._cache:
-            return self._cache.start(name, lower, runs_once)
+            return self._cache.start(name, lower, runs_once, self._options)
         return compilation.start(lower(), runs_once, options=self._options)
 
 
@@ -58,9 +58,8 @@ def compiler(experiment: Experiment) -> str:
     """A text that changes with everything that decides how a traced program is compiled."""
     variables = sorted(x for x in os.environ.items() if x[0].startswith(("XLA_", "PJRT_", "NPROC")))
     versions = (sys.version, jax.__version__, jaxlib.__version__)
-    return repr(
-        (versions, _processor(), len(cpu.cores()), experiment.devices, variables, jax.config.values)
-    )
+    machine = (_processor(), len(cpu.cores()), experiment.devices)
+    return repr((versions, machine, variables, jax.config.values, experiment.runtime.options))
 
 
 def sources(experiment: Experiment) -> str | None:

@@ -14,14 +14,20 @@ from jax.stages import Compiled, Lowered
 
 from stoix_like.platform.signals import in_background
 
+_LEVEL = "xla_backend_optimization_level"
 _this_thread = threading.local()
 
 
-def options_for(platform: str, deterministic: bool) -> dict[str, Any]:
-    """XLA's options for a run's programs. Only a GPU has any."""
-    if platform != "gpu":
+def options_for(platform: str, deterministic: bool, effort: str = "full") -> dict[str, Any]:
+    """XLA's options for a run's programs. A GPU reads `deterministic`, and a CPU `effort`."""
+    if platform == "gpu" and deterministic:
+        return {"xla_gpu_exclude_nondeterministic_ops": True}
+    if platform != "cpu" or effort == "full":
         return {}
-    return {"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}
+    options: dict[str, Any] = {_LEVEL: {"least": 0, "low": 1}[effort]}
+    if jax.version.__version_info__ < (0, 11):  # XLA is retiring its older, quicker emitters.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
 
 
 def start(
@@ -42,7 +48,7 @@ def start(
     if if_new:
         _notice_misses()
     if runs_once and jax.default_backend() == "cpu":
-        options = {"xla_backend_optimization_level": 0}
+        options = {**(options or {}), _LEVEL: 0}
 
     def compile() -> Compiled:
         compiled = program.compile(dict(options) if options else None)

@@ -8,7 +8,7 @@ import hashlib
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +36,11 @@ class ProgramCache:
     sources: str | None  # Must change with all that decides the texts. None if that is not known.
 
     def start(
-        self, name: str, lower: Callable[[], Lowered], runs_once: bool = False
+        self,
+        name: str,
+        lower: Callable[[], Lowered],
+        runs_once: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> "Future[Compiled]":
         """Loads the program in the background. If it is missing or damaged, makes and keeps it."""
         link = None if self.sources is None else _name(self.compiler, self.sources, name)
@@ -50,7 +54,7 @@ class ProgramCache:
         def keep(compiled: Compiled) -> None:
             self._write(parts[0], lambda: serialize(compiled)[0])
 
-        return self._load(*parts) or compilation.start(program, runs_once, if_new=keep)
+        return self._load(*parts) or compilation.start(program, runs_once, keep, options)
 
     def _load(self, name: str, *trees: Any) -> "Future[Compiled] | None":
         if not (saved := self._read(name)):

@@ -11,6 +11,7 @@ from stoix_like.core.actions import decode_action, dummy_action
 from stoix_like.core.encoding import mask_key
 from stoix_like.core.environment import EnvSpec, Outcome
 from stoix_like.core.simulator import Simulator
+from stoix_like.platform import compilation
 from stoix_like.runtime.check import values
 
 STEPS = 8
@@ -53,7 +54,7 @@ def play(spec: EnvSpec, call: Call, seed: int, between: Callable[[], object] = t
 
 def calls_of(simulator: Simulator) -> Call:
     """A JAX task as a `Call`. It is compiled without optimisation, which takes longer."""
-    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    options = compilation.options_for(jax.default_backend(), False, "least")
     reset, step = (jax.jit(x, compiler_options=options) for x in _stable(simulator.nominal))
     state, key = None, np.zeros(2, np.uint32)
 
