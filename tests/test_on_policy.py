@@ -159,7 +159,8 @@ def test_a_batch_that_is_taken_in_pieces_gives_the_same_outputs_and_gradient(
     spec, random = simulator("probe/detour", continuous=continuous).spec, np.random.default_rng(0)
     system, views = small("vmpo", spec), random.normal(size=(3, 7, *view_shape(spec)))
     weights = random_params(system, random).ac_params
-    obs = Observation(views.astype(np.float32), None, np.zeros((3, 7), np.int32))
+    legal = None if continuous else random.random((3, 7, spec.actions.size)) < 0.8
+    obs = Observation(views.astype(np.float32), legal, np.zeros((3, 7), np.int32))
 
     def measured():
         def loss(weights):
