@@ -156,3 +156,14 @@ def test_costly_resets_come_from_spares_that_repeat_only_once_all_are_used(fewes
     assert np.min(tickets) >= 1
     assert_array_equal(np.unique(tickets, return_counts=True)[1], uses)
     assert len(np.unique(keys)) == 3 * 4 * 2  # Held noise differs between episodes all the same.
+
+
+@pytest.mark.parametrize(("length", "unrolled"), [(3, True), (accelerator.MAX_UNROLLED, False)])
+def test_only_a_short_fold_is_unrolled(length, unrolled):
+    def doubled_sum(x):
+        return accelerator.fold(lambda total, x: (total + 2 * x, None), jnp.zeros(()), x)
+
+    with as_accelerator():
+        program = on_devices(doubled_sum).lower(np.ones(length))
+    assert ("stablehlo.while" not in program.as_text()) == unrolled
+    assert program.compile()(np.ones(length)) == 2 * length

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from stoix_like.core.types import Tree
 
@@ -22,6 +23,7 @@ ITERATIONS, ACTING, UPDATES = "iterations", "acting", "updates"
 PLAIN_PLATFORMS = ("cpu",)
 MAX_RECORDED = 2**17  # With more entries, an array keeps a device busier than a launch does.
 MAX_CARRIED = 64  # Counts, duals and statistics.
+MAX_UNROLLED = 4000  # Operations. More would take too long to compile.
 
 
 def on_accelerator() -> bool:
@@ -104,6 +106,28 @@ def scan(name: str, body: Callable, carry: Tree, inputs: Tree) -> tuple[Tree, Tr
     with jax.named_scope(name):
         carry, outputs = jax.lax.scan(joining, _Joined.of(carry, MAX_CARRIED), inputs)
     return carry.parted(), jax.vmap(_Joined.parted)(outputs)
+
+
+def fold(body: Callable, carry: Tree, inputs: Tree) -> Tree:
+    """The last carry of `jax.lax.scan`. An accelerator unrolls a loop that has little to do."""
+
+    def loop(unroll: bool) -> Tree:
+        return jax.lax.scan(body, carry, inputs, unroll=unroll)[0]
+
+    if not on_accelerator():
+        return loop(False)
+    return loop(operations(jax.make_jaxpr(lambda: loop(False))().jaxpr) <= MAX_UNROLLED)
+
+
+def operations(program: Jaxpr) -> float:
+    """How many a program makes. With a loop of unknown length there is no bound."""
+    total = 0.0
+    for equation in program.eqns:
+        if equation.primitive.name == "while":
+            return float("inf")
+        turns = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += turns * (sum(map(operations, jaxprs_in_params(equation.params))) or 1)
+    return total
 
 
 @jax.tree_util.register_dataclass

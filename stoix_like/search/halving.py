@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from stoix_like.core.accelerator import fold
 from stoix_like.core.types import Key, Tree
 from stoix_like.networks.distributions import MAX_COMPARED, Categorical, Distribution
 from stoix_like.search.base import RecurrentFn, Root, SearchConfig, SearchOutput, heaviest
@@ -119,9 +120,7 @@ def halving_policy(
     halvings = np.arange(1, depth + 1) * math.ceil(math.log2(size)) // depth
     keep = np.maximum(np.ceil(size / 2**halvings).astype(int), 2)
     start = (first, candidates[owner], _Tally(jnp.zeros(size), jnp.zeros(size)))
-    (*_, tally), _ = jax.lax.scan(
-        step, start, (np.arange(depth), keep, jax.random.split(key, depth))
-    )
+    *_, tally = fold(step, start, (np.arange(depth), keep, jax.random.split(key, depth)))
 
     if isinstance(root.prior, Categorical):
         actions, log_prior = root.prior.candidates(key, count)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from stoix_like.core.accelerator import fold
 from stoix_like.core.types import Key, Tree
 from stoix_like.networks.distributions import systematic_resample
 from stoix_like.search.base import RecurrentFn, Root, SearchConfig, SearchOutput
@@ -89,7 +90,7 @@ def smc_policy(
     copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), root.embedding)
     particles = _Particles(copies, actions, root.value + zeros, jnp.ones(count, bool))
     start = _Carry(particles, actions, zeros, zeros, jnp.bool(False))
-    end, _ = jax.lax.scan(step, start, (jnp.arange(config.search_depth), keys[1:]))
+    end = fold(step, start, (jnp.arange(config.search_depth), keys[1:]))
     return SearchOutput(end.particles.root_action, weights_of(end.score), end.advantage)
 
 

@@ -11,9 +11,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from stoix_like.core.accelerator import on_accelerator
+from stoix_like.core.accelerator import on_accelerator, operations
 from stoix_like.core.simulator import Simulator
 from stoix_like.core.types import Key, Tree
 
@@ -39,7 +38,7 @@ def spares_for(simulator: Simulator, key: Key, length: int, num_envs: int) -> Tr
     """First states and observations for a rollout of this size, or None if it needs none."""
     if not on_accelerator():
         return None
-    if _operations(jax.make_jaxpr(simulator.reset)(key).jaxpr) <= CHEAP_OPERATIONS:
+    if operations(jax.make_jaxpr(simulator.reset)(key).jaxpr) <= CHEAP_OPERATIONS:
         return None
     count = min(length * num_envs, max(num_envs, FEWEST_SPARES))
     return _fresh(simulator, jax.random.split(jax.random.fold_in(key, _APART), count))[:2]
@@ -87,17 +86,6 @@ def _fresh(simulator: Simulator, keys: Key) -> Tree:
     keys, noise = split_each(keys)
     state, first = jax.vmap(simulator.reset)(noise)
     return state, first.observation, keys
-
-
-def _operations(program: Jaxpr) -> float:
-    """How many a program makes. With a loop of unknown length there is no bound."""
-    total = 0.0
-    for equation in program.eqns:
-        if equation.primitive.name == "while":
-            return float("inf")
-        turns = equation.params["length"] if equation.primitive.name == "scan" else 1
-        total += turns * (sum(map(_operations, jaxprs_in_params(equation.params))) or 1)
-    return total
 
 
 def select(mask: Array, chosen: Tree, other: Tree) -> Tree:
