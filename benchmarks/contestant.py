@@ -100,18 +100,23 @@ def searching(run: str, at_once: int, system: dict[str, Any], states: int = 64) 
         return prepared.saved.player.act(params, obs, key, mode, WorldModel(simulator, state))[0]
 
     def situations(now: Tree) -> Tree:
-        return now[1].observation, now[0].simulator_state, now[0].env_state["key"]
+        return now[1], now[0].simulator_state, now[0].env_state["key"]
 
     def play(_: Tree, now: Tree) -> Tree:
         bare = jax.vmap(functools.partial(act, Mode(), prepared.params))
-        return episodes.step(simulator, now[0], bare(*situations(now)))
+        state, timestep = episodes.step(simulator, now[0], bare(*situations(now)))
+        return state, timestep.observation
 
     @jax.jit
     def decide(params: Tree, asked: Tree) -> Tree:
         search = functools.partial(act, Mode(greedy=True, search=True), params)
         return jax.lax.map(lambda x: search(*x), asked, batch_size=at_once)
 
-    later = jax.jit(lambda: jax.lax.fori_loop(0, 200, play, episodes.start(simulator, key, states)))
+    @jax.jit
+    def later() -> Tree:
+        state, timestep = episodes.start(simulator, key, states)
+        return jax.lax.fori_loop(0, 200, play, (state, timestep.observation))
+
     asked = situations(later())
     compete(lambda: len(decide(prepared.params, asked).block_until_ready()))
 
