@@ -111,9 +111,10 @@ def minatar(folder: Path) -> Runs:
 
 
 def sokoban(folder: Path, levels: Path) -> Runs:
-    return all_trained(
-        folder, [Run(SOKOBAN, 0)], f"env.kwargs.levels={levels}", "eval.episodes=256"
-    )
+    """On held-out levels: before any learning, and after the preset's."""
+    run, keys = Run(SOKOBAN, 0), (f"env.kwargs.levels={levels}", "eval.episodes=256")
+    before = functools.partial(trained, folder / "untrained", run, *keys, "total_steps=1")
+    return measure.one_on_each_core([before, functools.partial(trained, folder, run, *keys)])
 
 
 def checkpoint(folder: Path, env: str) -> str:
