@@ -2,7 +2,7 @@
 
 python -m benchmarks.contestant SYSTEM|product|bare|wrapped|search [KEY=VALUE ...]
 
-With `cores=N` it keeps to that many cores, and has a device on each.
+With `cores=N` it keeps to that many cores, and has a device on each, or `devices=N` in all.
 """
 
 import functools
@@ -126,7 +126,7 @@ def main(what: str, *words: str) -> None:
     overrides = parse_options(words)
     if count := overrides.pop("cores", None):
         os.sched_setaffinity(0, cpu.cores()[:count])
-        cpu.make_devices(count)
+        cpu.make_devices(overrides.pop("devices", count))
     if what == "product":
         product()
     elif what == "search":

@@ -69,6 +69,15 @@ def on_cores() -> Table:
     }
 
 
+def lone_mpo() -> Table:
+    """The same work on one core, on two with XLA's threads, and on two with a device each."""
+    return {
+        f"MPO, preset={preset}: {cores}": ours(f"mpo env=gymnax/reacher preset={preset} {cores}")
+        for preset in ("cpu", "large")
+        for cores in ("cores=1", "cores=2 devices=1", "cores=2")
+    }
+
+
 def tables(python: str, accelerated: bool) -> dict[str, Table]:
     published = [SETTINGS[env]["PPO"] for env in CLASSIC] + [LARGE] * accelerated
     brax = f"env=brax/hopper num_envs={4096 if accelerated else 128}"
@@ -78,6 +87,7 @@ def tables(python: str, accelerated: bool) -> dict[str, Table]:
         "product": {"bare product, FLOP/s": ours("product"), "learner": ours(WIDE)},
         "brax": {"bare Brax": ours(f"bare {brax}"), "wrapped": ours(f"wrapped {brax}")},
         "devices": {} if accelerated else on_cores(),
+        "cores": {} if accelerated else lone_mpo(),
     }
 
 

@@ -103,6 +103,7 @@ def test_raw_gradients_are_equal_on_one_and_four_devices(name, continuous):
         return gradients(functools.partial(system.loss, batch), params)[0]
 
     assert_close(*(on_devices(raw, n, (REPLICATED, SHARDED))(params, batch) for n in (1, 4)))
+    assert on_devices(raw, 4).lower(params, batch).as_text().count("all_reduce") == 1
 
 
 def test_advantages_bootstrap_at_a_time_limit_and_are_standardised_over_all_devices():

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from stoix_like.core import accelerator
 from stoix_like.core.accelerator import Flat
-from stoix_like.core.collectives import device_mean
+from stoix_like.core.collectives import AXIS, device_mean, is_eager
 from stoix_like.core.system import SystemConfig
 from stoix_like.core.types import Metrics, Tree
 from stoix_like.networks.layers import with_unit_kernels
@@ -46,7 +47,10 @@ def gradients(loss: Loss, params: Params) -> tuple[tuple[Tree, Duals], Metrics]:
     over the devices, and this mean would leave a gradient that is too large by their number.
     """
     grads, metrics = jax.grad(loss, (0, 1), has_aux=True)(params.ac_params, params.dual_params)
-    return device_mean(grads), metrics
+    if is_eager() or accelerator.on_accelerator() or jax.lax.axis_size(AXIS) == 1:
+        return device_mean(grads), metrics
+    vector, as_tree = ravel_pytree(grads)  # CPU devices would wait for each other at every leaf.
+    return as_tree(device_mean(vector)), metrics
 
 
 class Optimiser:
