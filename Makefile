@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ARGS ?= env=gymnax/cartpole
 
-.PHONY: run test test-slow lint benchmark install reference pins
+.PHONY: run test test-slow test-gpu lint benchmark install reference pins
 
 run: $(VENV)/.run  ## Train MPO: make run ARGS="env=brax/hopper seed=3"
 	@$(BIN)/python -m systems.mpo $(ARGS)
@@ -21,6 +21,14 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 -m slow
 
+ON_GPU := contract continuous_preset critics duals frames memory mpo_loss on_policy q_critic returns \
+	runtime search soap value_searches formats
+CUDA ?= cuda12
+
+test-gpu: $(VENV)/.dev  ## The tests of the algorithms, on a GPU: make test-gpu CUDA=cuda13
+	$(PIP) -c requirements/dev.txt "jax[$(CUDA)]"
+	TEST_ON_GPU=1 $(BIN)/python -m pytest -n 8 $(ON_GPU:%=tests/test_%.py)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,7 +36,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.run
-	$(BIN)/python -m benchmarks.versus_rejax
+	$(BIN)/python -m benchmarks.versus_rejax --seldom
 
 reference: $(VENV)/.run  ## Rewrite docs/reference.md and docs/api.md from the code.
 	$(BIN)/python -m docs.make_reference

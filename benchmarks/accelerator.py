@@ -19,6 +19,7 @@ from typing import Any
 from benchmarks import exactness, measure, throughput
 from benchmarks.turns import race
 from stoix_like.config import catalogue, layers
+from stoix_like.platform import compilation
 
 Runs = list[dict[str, Any]]
 
@@ -32,13 +33,21 @@ AS_BRAX = (
     " system.rollout_length=80 system.epochs=4 system.minibatches=32"
 )
 BRAX = [sys.executable, "-m", "benchmarks.brax_ppo"]
+OVERLAP = " ".join(f"--{name}={value}" for name, value in compilation.OVERLAP.items())
 PATIENCE = 180
 
 
 def at_once(job: Callable, cases: Iterable[tuple]) -> Runs:
     """The processes share the device, so their seconds say little."""
+
+    def attempt(case: tuple) -> dict[str, Any]:
+        try:
+            return job(*case)
+        except SystemExit as failure:
+            return {"failed": str(failure)}
+
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda case: job(*case), cases))
+        return list(pool.map(attempt, cases))
 
 
 def learning() -> Runs:
@@ -55,7 +64,10 @@ def rates(rejax: str) -> Runs:
     """Steps per second beside Rejax on CartPole, and beside Brax's PPO on its ant."""
     table: throughput.Table = {}
     for size, system in itertools.product(SIZES, ("vmpo", "ppo")):
-        table |= throughput.beside_rejax(rejax, throughput.LARGE | {"num_envs": size}, 1, system)
+        pair = throughput.beside_rejax(rejax, throughput.LARGE | {"num_envs": size}, 1, system)
+        (our_name, ours), (their_name, theirs) = pair.items()
+        table |= {our_name: [*ours, "overlap_kernels=true"], their_name: theirs}
+        table[f"{their_name}, overlapping too"] = ["env", f"XLA_FLAGS={OVERLAP}", *theirs]
     for size in SIZES[::2]:
         table[f"ant, {size} environments: ppo"] = throughput.ours(f"{AS_BRAX} num_envs={size}")
         table[f"ant, {size} environments: Brax"] = [*BRAX, "rate", str(size)]
@@ -97,7 +109,7 @@ def main() -> None:
     for name in asked.parts:
         began, runs = time.monotonic(), parts[name]()
         measure.save(name, runs, seconds=round(time.monotonic() - began))
-        head = [key for key in runs[0] if key != "rates"]
+        head = list(dict.fromkeys(key for run in runs for key in run if key != "rates"))
         measure.show(head, *([run.get(key, "") for key in head] for run in runs))
 
 

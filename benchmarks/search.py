@@ -35,7 +35,8 @@ COMPARED = {  # With what is changed in the presets, to keep the runs of `gumbel
     CUBE: "total_steps=1e6",
     SNAKE: "",
     GAME_2048: "total_steps=4e5",
-    BREAKOUT: "total_steps=6e5 system.num_particles=4 system.search_depth=12",
+    BREAKOUT: "total_steps=6e5 system.num_particles=4 system.search_depth=12 system.updates=16"
+    " system.buffer_size=2048 system.ema_decay=0.995 network.torso=[128,128]",
 }
 EPISODES = {CUBE: 1000, SNAKE: 32, SOKOBAN: 1000}  # Elsewhere 100.
 SIZES = ("num_particles", "search_depth")

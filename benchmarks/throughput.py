@@ -27,7 +27,7 @@ WIDE = (
 )
 SMALL_SMC = (
     "system.search=smc system.num_particles=8 system.search_depth=4 system.preconditioner=null"
-    " network.unit_norm=false network.layer_norm=false"
+    " system.updates=16 network.torso=[128,128] network.unit_norm=false network.layer_norm=false"
 )
 PER_DEVICE = {
     "V-MPO on hopper": ("vmpo env=brax/hopper", {"num_envs": 128}),

@@ -3,8 +3,7 @@
 python -m benchmarks.versus_rejax [--envs gymnax/cartpole ...] [--seeds 0 1 ...] [--seldom]
 
 Rejax is installed from PyPI into `.venv-rejax`, since it needs an older gymnax than ours.
-Its published settings evaluate eight times as often as ours on CartPole and Acrobot. `--seldom`
-races its PPO on those two with that handicap removed.
+Its published settings evaluate far more often than ours, a handicap that `--seldom` removes.
 """
 
 import argparse
@@ -17,13 +16,25 @@ from typing import Any
 
 from benchmarks import measure
 from benchmarks.measure import CLASSIC, EPISODES, REJAX, SEEDS, THRESHOLDS
+from benchmarks.rejax_settings import SETTINGS
+from stoix_like.config import catalogue, layers
 
 Entrant = Callable[[str, int, str], dict[str, Any]]
 CACHES = ("cold", "warm")
 
 
-def rejax(python: str, entrant: str, env: str, seed: int, cache: str) -> dict[str, Any]:
-    words = f"-m benchmarks.rejax_runs {entrant} {env} {seed} --threshold {THRESHOLDS[env]}"
+def as_seldom_as_ours(algorithm: str, env: str) -> int:
+    """Steps between evaluations. SAC needs far fewer steps, so it gets as many evaluations."""
+    ours = layers.resolve_settings(catalogue.find_system("vmpo"), {"env": env, "preset": "cpu"})
+    share = SETTINGS[env]["SAC"]["total_timesteps"] / ours.total_steps if algorithm == "SAC" else 1
+    return round(ours.eval.every_steps * share)
+
+
+def rejax(
+    python: str, seldom: bool, algorithm: str, env: str, seed: int, cache: str
+) -> dict[str, Any]:
+    words = f"-m benchmarks.rejax_runs {algorithm} {env} {seed} --threshold {THRESHOLDS[env]}"
+    words += f" --eval-freq {as_seldom_as_ours(algorithm, env)}" * seldom
     printed, cost = measure.timed([python, *words.split()], cache)
     last = json.loads(printed.splitlines()[-1])
     reached = last["return"] >= THRESHOLDS[env]
@@ -41,15 +52,11 @@ def main() -> None:
     parser.add_argument("--seldom", action="store_true")
     asked, python = parser.parse_args(), measure.rejax_python()
     entrants: dict[str, Entrant] = {
-        "Rejax PPO": functools.partial(rejax, python, "PPO"),
+        "Rejax PPO": functools.partial(rejax, python, asked.seldom, "PPO"),
         "V-MPO": functools.partial(vmpo, True),
-        "Rejax SAC": functools.partial(rejax, python, "SAC"),
+        "Rejax SAC": functools.partial(rejax, python, asked.seldom, "SAC"),
         "V-MPO, sampling": functools.partial(vmpo, False),  # As Rejax's evaluations do.
     }
-    if asked.seldom:
-        asked.envs = [env for env in asked.envs if env in CLASSIC[:2]]
-        seldom = functools.partial(rejax, python, "--eval-freq 8000 PPO")
-        entrants = {"Rejax PPO": seldom, "V-MPO": entrants["V-MPO"]}
     runs = []
     for env, seed, name in itertools.product(asked.envs, asked.seeds, entrants):
         with tempfile.TemporaryDirectory() as cache:

@@ -1,4 +1,7 @@
-"""Tests run on four CPU devices, and share one compilation cache with their subprocesses."""
+"""Tests run on four CPU devices, and share one compilation cache with their subprocesses.
+
+With `TEST_ON_GPU=1` they run on the GPUs instead, and skip what needs more than there are.
+"""
 
 import contextlib
 import gc
@@ -15,6 +18,12 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):  # Later releases may lack these flags.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+if ON_GPU := bool(os.getenv("TEST_ON_GPU")):
+    os.environ["JAX_PLATFORMS"] = "cuda,cpu"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share the card.
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # The tolerances are float32's.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_exclude_nondeterministic_ops --xla_gpu_autotune_level=0"
+    os.environ["XLA_FLAGS"] += " --xla_gpu_enable_dynamic_slice_fusion=false"  # As a run has it.
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit the folder.
@@ -50,6 +59,16 @@ def threefry_patch():
     patch = patches._unrolled_threefry
     with patches.attribute_replaced(patches, "_unrolled_threefry", contextlib.nullcontext):
         yield patch
+
+
+@pytest.fixture(autouse=ON_GPU, scope="session")
+def cpu_presets():
+    """Tests are written for the sizes of these."""
+    from stoix_like.config import layers
+    from stoix_like.platform import patches
+
+    with patches.attribute_replaced(layers, "_has_accelerator", lambda: False):
+        yield
 
 
 @pytest.fixture

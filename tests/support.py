@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 from stoix_like.cli import tools
 from stoix_like.cli import train as train_command
@@ -72,8 +73,14 @@ TINY_CONTINUOUS = [
 ]
 
 
+def first_devices(count):
+    if count > jax.device_count() and jax.default_backend() != "cpu":
+        pytest.skip(f"It needs {count} devices.")
+    return jax.devices()[:count]
+
+
 def mesh(devices=1):
-    return placement.make_mesh(jax.devices()[:devices])
+    return placement.make_mesh(first_devices(devices))
 
 
 def on_devices(function, devices=1, inputs=placement.REPLICATED):
@@ -88,7 +95,7 @@ def built(system, overrides, devices=None):
 def train(system, overrides, devices=1, shared=True):
     """A whole run on the first few devices. Gives its folder."""
     with shared_programs() if shared else contextlib.nullcontext(), patches.for_a_run():
-        return run_experiment(built(system, overrides, jax.devices()[:devices])).path
+        return run_experiment(built(system, overrides, first_devices(devices))).path
 
 
 def simulator(name, **kwargs):
@@ -206,7 +213,8 @@ def tool_command(*words):
 
 def launch(*words, env=(), **options):
     """`python WORDS` in a process of its own."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **dict(env)}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": paths, **dict(env)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *words], env=environment, **pipes | options)
 

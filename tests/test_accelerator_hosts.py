@@ -22,6 +22,7 @@ from systems.mpo import MPO
 from tests.support import (
     TINY,
     assert_same_bits,
+    built,
     copy_of,
     cut_short,
     mpo_run,
@@ -38,6 +39,19 @@ def test_determinism_asks_only_a_gpu_for_other_kernels():
     assert added == "xla_gpu_exclude_nondeterministic_ops"
     assert not compilation.options_for("cpu", True)
     options = compilation.options_for("gpu", True)  # XLA refuses an option that it does not know.
+    assert compilation.start(jax.jit(abs).lower(-1), options=options).result()(-1) == 1
+
+
+@pytest.mark.parametrize(
+    ("preset", "devices", "overlaps"),
+    [("accelerator", 1, True), ("accelerator", 2, False), ("cpu", 1, False)],
+)
+def test_the_accelerator_preset_overlaps_kernels_on_one_gpu(preset, devices, overlaps, monkeypatch):
+    options_for = compilation.options_for
+    monkeypatch.setattr(compilation, "options_for", lambda _, *rest: options_for("gpu", *rest))
+    given = {"env": "gymnax/cartpole", "preset": preset}
+    options = built(MPO, given, jax.devices()[:devices]).runtime.options
+    assert (compilation.OVERLAP.items() <= options.items()) == overlaps
     assert compilation.start(jax.jit(abs).lower(-1), options=options).result()(-1) == 1
 
 

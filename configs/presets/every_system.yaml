@@ -14,6 +14,7 @@
 
 - envs: ["*"]
   accelerator:
+    overlap_kernels: true
     checkpoint: {replay_in_best: false}
 
 - envs: [gymnasium/*, dmc/*]

@@ -118,7 +118,8 @@
     # The ball can fall into a cycle that never reaches the last bricks.
     system: {gamma: 0.995, search_gamma: 0.995, root_noise: 0.25, search_depth: 24}
   cpu:
-    system: {num_particles: 6, buffer_size: 2048}
+    system: {num_particles: 6, updates: 48, buffer_size: 8192, ema_decay: 0.999}
+    network: {torso: [256, 128]}
 
 - envs: [gymnax/spaceinvaders]
   settings:

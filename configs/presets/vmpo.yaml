@@ -90,7 +90,7 @@
   accelerator:
     num_envs: 4096
   cpu:
-    total_steps: 8_000_000
+    total_steps: 7_000_000
     eval: {every_steps: 307_200}
 
 - envs: [brax/inverted_pendulum]

@@ -296,6 +296,12 @@ class RunConfig(Generic[C]):
         adjustable=True,
         defines_method=False,
     )
+    overlap_kernels: bool = setting(
+        False,
+        "On a single GPU, run independent kernels at once. It is faster, and needs more memory.",
+        adjustable=True,
+        defines_method=False,
+    )
     compile_for: str | None = setting(
         None,
         "Compile for GPUs or TPUs, such as `h100:8` or `v5e:2x4`, report the needs, and stop.",

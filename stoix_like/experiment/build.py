@@ -172,9 +172,9 @@ def build(resolved: ResolvedRun) -> Experiment:
     fields: dict[str, Any] = {"system": system, "mesh": mesh, "population": axis}
     fields |= {"anneal_steps": config.anneal_steps or config.total_steps, "prefetcher": prefetcher}
     fields["reward_clip"] = config.env.reward_clip
-    platform = mesh.devices.flat[0].platform
+    platform, overlap = mesh.devices.flat[0].platform, config.overlap_kernels and mesh.size == 1
     fields["options"] = compilation.options_for(
-        platform, config.deterministic, config.compile_effort
+        platform, config.deterministic, config.compile_effort, overlap
     )
     if config.dataset.offline:
         runtime: Runtime = Offline(updates=sequences.updates, **fields)
@@ -241,4 +241,5 @@ def require_room(runtime: Runtime, what: str, needed: int) -> None:
         raise UsageError(
             f"{what} needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
             " Lower system.buffer_size, num_envs, num_seeds or the network's widths."
+            + " Or give overlap_kernels=false." * bool(compilation.OVERLAP.keys() & runtime.options)
         )

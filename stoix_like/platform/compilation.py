@@ -14,17 +14,23 @@ from jax.stages import Compiled, Lowered
 
 from stoix_like.platform.signals import in_background
 
+OVERLAP = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 _LEVEL = "xla_backend_optimization_level"
 _this_thread = threading.local()
 
 
-def options_for(platform: str, deterministic: bool, effort: str = "full") -> dict[str, Any]:
-    """XLA's options for a run's programs. A GPU reads `deterministic`, and a CPU `effort`."""
-    if platform == "gpu" and deterministic:
-        return {"xla_gpu_exclude_nondeterministic_ops": True}
+def options_for(
+    platform: str, deterministic: bool, effort: str = "full", overlap: bool = False
+) -> dict[str, Any]:
+    """XLA's options for a run's programs. A CPU reads `effort`, and a GPU the others."""
+    if platform == "gpu":
+        # XLA would hand cuBLAS unaligned parts of the optimiser's flat vector, which it refuses.
+        options: dict[str, Any] = {"xla_gpu_enable_dynamic_slice_fusion": False}
+        options |= {"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}
+        return options | (OVERLAP if overlap else {})
     if platform != "cpu" or effort == "full":
         return {}
-    options: dict[str, Any] = {_LEVEL: {"least": 0, "low": 1}[effort]}
+    options = {_LEVEL: {"least": 0, "low": 1}[effort]}
     if jax.version.__version_info__ < (0, 11):  # XLA is retiring its older, quicker emitters.
         options["xla_cpu_use_fusion_emitters"] = False
     return options
