@@ -86,7 +86,8 @@ def of_sweeps() -> list[Program]:
 
 
 def built(program: Program, target: str, devices: Sequence[jax.Device]) -> Experiment:
-    overrides = nest_keys(program.keys | {"env.name": program.env, "compile_for": target})
+    keys = {"env.name": program.env, "compile_for": target, "overlap_kernels": False}  # As a TPU.
+    overrides = nest_keys(program.keys | keys)
     return build(resolve(catalogue.find_system(program.system), overrides, devices))
 
 

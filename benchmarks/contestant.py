@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.turns import compete
+from benchmarks.turns import compete, iterations_per_call
 from stoix_like.cli.arguments import parse_options
 from stoix_like.config import catalogue, layers
 from stoix_like.core.simulator import Simulator, WorldModel
@@ -21,24 +21,23 @@ from stoix_like.core.system import Mode
 from stoix_like.core.types import Tree
 from stoix_like.experiment.build import build
 from stoix_like.experiment.resolve import resolve
-from stoix_like.platform import costs, cpu, patches
+from stoix_like.platform import compilation, costs, cpu, patches
 from stoix_like.policies import evaluation
 from stoix_like.policies.request import PlayRequest
 from stoix_like.runtime.anakin import episodes
 
-STEPS_PER_CALL = 32_768
-
 
 def training(system: str, overrides: dict[str, Any]) -> None:
     """Environment steps, with the learning that goes with them and without evaluation."""
+    overrides = {"compile_effort": "full"} | overrides
     experiment = build(resolve(catalogue.find_system(system), overrides, owns_process=True))
     runtime, traced = experiment.runtime, experiment.runtime.trace_advance()
     state = runtime.init(runtime.lower_init().compile(), experiment.seeds)
-    advance = traced.lower().compile()
+    advance = compilation.start(traced.lower(), options=runtime.options).result()
     for iteration in range(first := runtime.system.warmup_rollouts):
         state, _ = runtime.advance(advance, state, iteration, 1)
     steps = runtime.steps_per_iteration * len(experiment.members)
-    count = min(max(STEPS_PER_CALL // steps, 1), 8)
+    count = iterations_per_call(steps, jax.default_backend())
 
     def work() -> float:
         nonlocal state, first

@@ -10,15 +10,13 @@ from typing import Any
 import jax
 from rejax import PPO
 
-from benchmarks.turns import compete
-
-STEPS_PER_CALL = 32_768
+from benchmarks.turns import compete, iterations_per_call
 
 
 def main(settings: dict[str, Any], seeds: int) -> None:
     """Its own training iteration in a loop, without evaluation, vmapped if there are seeds."""
     ppo, steps = PPO.create(**settings), settings["num_envs"] * settings["num_steps"] * seeds
-    count = min(max(STEPS_PER_CALL // steps, 1), 8)
+    count = iterations_per_call(steps, jax.default_backend())
 
     def advance(state: Any) -> Any:
         return jax.lax.fori_loop(0, count, lambda _, state: ppo.train_iteration(state), state)

@@ -18,6 +18,12 @@ ROUNDS = 21
 TURN_SECONDS = 0.5
 
 
+def iterations_per_call(steps: int, platform: str) -> int:
+    """Enough iterations of so many `steps` that a call outlasts its overhead, as in a run."""
+    wanted, most = (2**15, 8) if platform == "cpu" else (2**23, 32)
+    return min(max(wanted // steps, 1), most)
+
+
 def compete(work: Callable[[], float], **facts: Any) -> None:
     """In a contestant. `work` waits for its result, and returns how much it has done."""
     work()

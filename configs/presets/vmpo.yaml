@@ -90,8 +90,7 @@
   accelerator:
     num_envs: 4096
   cpu:
-    total_steps: 7_000_000
-    eval: {every_steps: 307_200}
+    eval: {every_steps: 614_400}
 
 - envs: [brax/inverted_pendulum]
   settings:

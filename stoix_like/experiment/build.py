@@ -241,5 +241,6 @@ def require_room(runtime: Runtime, what: str, needed: int) -> None:
         raise UsageError(
             f"{what} needs {needed / 1e9:,.1f} GB, and there are {room / 1e9:.1f}."
             " Lower system.buffer_size, num_envs, num_seeds or the network's widths."
-            + " Or give overlap_kernels=false." * bool(compilation.OVERLAP.keys() & runtime.options)
+            + " Or give overlap_kernels=false."
+            * bool(compilation.OVERLAP.keys() & runtime.options)
         )
