@@ -90,7 +90,8 @@
   accelerator:
     num_envs: 4096
   cpu:
-    eval: {every_steps: 614_400}
+    total_steps: 7_000_000
+    eval: {every_steps: 307_200}
 
 - envs: [brax/inverted_pendulum]
   settings:
