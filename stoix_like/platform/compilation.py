@@ -24,7 +24,7 @@ def options_for(
 ) -> dict[str, Any]:
     """XLA's options for a run's programs. A CPU reads `effort`, and a GPU the others."""
     if platform == "gpu":
-        # XLA would hand cuBLAS unaligned parts of the optimiser's flat vector, which it refuses.
+        # With it cuBLAS gets unaligned parts of the optimiser's flat vector, and may refuse them.
         options: dict[str, Any] = {"xla_gpu_enable_dynamic_slice_fusion": False}
         options |= {"xla_gpu_exclude_nondeterministic_ops": True} if deterministic else {}
         return options | (OVERLAP if overlap else {})
