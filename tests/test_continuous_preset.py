@@ -12,6 +12,7 @@ import stoix_like
 from stoix_like.cli.arguments import parse_options
 from stoix_like.config import catalogue, layers
 from stoix_like.core.errors import UsageError
+from stoix_like.experiment.callbacks.console import overview
 from stoix_like.networks.layers import UNIT_KERNEL
 from stoix_like.storage import trees
 from systems.mpo import MPO
@@ -45,6 +46,15 @@ def test_every_continuous_task_gets_the_same_settings(words):
     expected = dataclasses.replace(reference.system, gamma=0.995 if words == OWN else 0.99)
     assert (ours.system, ours.network) == (expected, reference.network)
     assert ours.network.q_heads == 2
+
+
+@pytest.mark.parametrize(
+    ("word", "shown"),
+    [("seed=0", "policy 8, critic 8;"), ("network.torso=[4,4]", "two torsos 4 x 4;")],
+)
+def test_the_set_up_shows_the_heads_of_a_network_without_a_torso(word, shown):
+    experiment = support.built(MPO, parse_options([*REACHER, word]), support.first_devices(1))
+    assert overview(experiment)["network"].startswith(shown)
 
 
 def test_the_kl_budget_of_the_mean_is_looser_for_many_actions():

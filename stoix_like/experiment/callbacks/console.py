@@ -6,6 +6,7 @@ import statistics
 
 from stoix_like.core import spaces, user_code
 from stoix_like.core.settings import settings_with
+from stoix_like.core.system import NetworkConfig
 from stoix_like.experiment.build import MAX_NAMED, Experiment
 from stoix_like.experiment.callbacks.base import Callback, Ending, RunContext
 from stoix_like.platform import hosts, terminal
@@ -72,15 +73,13 @@ class ConsoleCallback(Callback):
 
 def overview(experiment: Experiment) -> dict[str, str]:
     """The rows of the table that describes a run's set-up."""
-    config, spec, network = experiment.config, experiment.task.spec, experiment.config.network
+    config, spec = experiment.config, experiment.task.spec
     task = [f"{x} {spaces.in_words(getattr(spec, x))}" for x in ("observations", "actions")]
     task += [f"time limit {spec.time_limit:,}"] if spec.time_limit else []
     task += [f"{spec.backend} back end"] if spec.backend else []
     sizes = settings_with(config, "split").items()
     shown = [x for x in sizes if not config.dataset.offline or x[0].endswith("batch_size")]
     actions = "greedy" if config.eval.greedy else "sampled"
-    torso = network.module or " x ".join(map(str, network.torso))
-    torso += f" and {network.memory.upper()} {network.memory_size}" if network.memory else ""
     processes = f" in {hosts.count()} processes" if hosts.count() > 1 else ""
     if (groups := len(experiment.devices) // learners(experiment.runtime.mesh)) > 1:
         processes = f", in {groups} groups of {len(experiment.members) // groups:,} members"
@@ -90,10 +89,22 @@ def overview(experiment: Experiment) -> dict[str, str]:
         **experiment.runtime.overview(),
         **({"dataset": str(experiment.loader)} if experiment.loader else {}),
         "sizes": ", ".join(f"{key.rpartition('.')[2]} {size:,}" for key, size in shown),
-        "network": f"{'shared torso' if network.shared else 'two torsos'} {torso};"
+        "network": f"{_layers(config.network)};"
         f" learner state {size_in_bytes(experiment.runtime.abstract_state) / 1e6:,.1f} MB",
         "evaluation": f"{config.eval.episodes:,} {actions} episodes{experiment.evaluation_note}",
     }
+
+
+def _layers(network: NetworkConfig) -> str:
+    """The torso's widths, or the heads' if there is no torso."""
+    torso, policy, critic = (
+        " x ".join(map(str, widths))
+        for widths in (network.torso, network.action_head, network.critic_head)
+    )
+    memory = network.memory and f"{network.memory.upper()} {network.memory_size}"
+    if torso := " and ".join(filter(None, (network.module or torso, memory))):
+        return f"{'shared torso' if network.shared else 'two torsos'} {torso}"
+    return f"policy {policy or 'linear'}, critic {critic or 'linear'}"
 
 
 def _summary(context: RunContext, ending: Ending) -> dict[str, str]:
