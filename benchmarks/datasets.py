@@ -55,7 +55,7 @@ def offline(scratch: str) -> Iterator[dict[str, Any]]:
 
 
 def mixed(scratch: str) -> Iterator[dict[str, Any]]:
-    dataset, often = recorded(scratch, LANDER, 50, "total_steps=160000"), "eval.every_steps=2500"
+    dataset, often = recorded(scratch, LANDER, 50, "total_steps=50000"), "eval.every_steps=2500"
     for seed in SEEDS:
         for words in ([], [dataset]):
             result = to_threshold("mpo", LANDER, seed, scratch, often, *words)

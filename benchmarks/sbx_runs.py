@@ -1,6 +1,6 @@
 """SBX's side of the benchmarks. It runs in an environment of its own, and prints JSON.
 
-python sbx_runs.py ppo|sac ENV SEED STEPS
+python sbx_runs.py ppo ENV SEED STEPS
 python sbx_runs.py SAC|TQC|CrossQ ENV SEED SECONDS
 """
 
@@ -39,18 +39,6 @@ def ppo(env: str, seed: int, steps: int) -> dict[str, Any]:
     return {"steps_per_s": round((model.num_timesteps - step) / (time.monotonic() - began))}
 
 
-def sac(env: str, seed: int, steps: int) -> dict[str, Any]:
-    """With SBX's defaults. Prints each evaluation, as it may be stopped before it is done."""
-    model, arena = sbx.SAC("MlpPolicy", env, seed=seed), make_vec_env(env, 10, seed + 1000)
-    while True:
-        model.learn(10_000, reset_num_timesteps=False)
-        score, _ = evaluate_policy(model, arena, n_eval_episodes=10)
-        result = {"reached": bool(score >= 200), "step": model.num_timesteps, "return": score}
-        if result["reached"] or model.num_timesteps >= steps:
-            return result
-        print(json.dumps(result), flush=True)
-
-
 def for_seconds(name: str, env: str, seed: int, seconds: int) -> dict[str, Any]:
     """With SBX's defaults, and the 10,000 random steps that RL Zoo gives these tasks."""
     model = getattr(sbx, name)("MlpPolicy", env, seed=seed, learning_starts=10_000)
@@ -62,5 +50,5 @@ def for_seconds(name: str, env: str, seed: int, seconds: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     name, env, seed, steps = sys.argv[1:]
-    run: Any = {"ppo": ppo, "sac": sac}.get(name) or functools.partial(for_seconds, name)
+    run: Any = ppo if name == "ppo" else functools.partial(for_seconds, name)
     print(json.dumps(run(env, int(seed), int(steps))))

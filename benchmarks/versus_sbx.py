@@ -1,6 +1,6 @@
-"""Beside SBX on Gymnasium, turn and turn about: PPO's steps/s, and MPO against its SAC.
+"""PPO's steps/s beside SBX's on a Gymnasium task, turn and turn about.
 
-python -m benchmarks.versus_sbx [--seeds 0 1 ...] [--patience SECONDS]
+python -m benchmarks.versus_sbx [--seeds 0 1 ...]
 
 SBX is installed from PyPI into `.venv-sbx`, with PyTorch. Every process has a cold cache.
 """
@@ -11,7 +11,7 @@ import tempfile
 from importlib import metadata
 from typing import Any
 
-from benchmarks.measure import ROOT, SEEDS, peer_python, save, timed, to_threshold, train
+from benchmarks.measure import ROOT, SEEDS, peer_python, save, timed, train
 
 PEER = ["sbx-rl==0.28.0", "psutil", f"gymnasium[box2d]=={metadata.version('gymnasium')}"]
 ROLLOUT, STEPS = 16 * 1024, 10 * 16 * 1024
@@ -45,16 +45,9 @@ def run_ppo(seed: int) -> dict[str, Any]:
     return {"steps_per_s": round(rate), **waits, **cost}
 
 
-def run_mpo(env: str, seed: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as cache:
-        scoring = ("eval.episodes=10", "eval.every_steps=10000")
-        return to_threshold("mpo", f"gymnasium/{env}", seed, cache, *scoring)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS[:3])
-    parser.add_argument("--patience", type=float, default=300, help="for one run of SBX's")
     options, python, runs = parser.parse_args(), peer_python("sbx", PEER), []
 
     def note(system: str, seed: int, result: dict[str, Any]) -> None:
@@ -64,11 +57,7 @@ def main() -> None:
     for seed in options.seeds:
         note("SBX PPO", seed, run_sbx(python, 600, "ppo", "LunarLander-v3", seed, STEPS))
         note("PPO", seed, run_ppo(seed))
-    for seed in options.seeds:
-        env = "LunarLanderContinuous-v3"
-        note("SBX SAC", seed, run_sbx(python, options.patience, "sac", env, seed, 300_000))
-        note("MPO", seed, run_mpo(env, seed))
-    save("versus_sbx", runs, peer=PEER, patience=options.patience)
+    save("versus_sbx", runs, peer=PEER)
 
 
 if __name__ == "__main__":
