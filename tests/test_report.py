@@ -89,7 +89,7 @@ def test_selection_goes_by_all_seeds_and_shuns_divergence():
 
 
 KL = {"kl/e_step": 0.1, "kl/e_step_budget": 0.1, "kl/mean": 0.001, "kl/mean_budget": 0.02}
-KL |= {"dual/temperature": 0.2, "dual/alpha_mean": 0.01}
+KL |= {"dual/temperature": 0.2, "dual/alpha_mean": 0.01, "dual/entropy_weight": 3e-8}
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def _check_kls(result: Result) -> Iterator[Finding]:
 
 def _check_duals(result: Result) -> Iterator[Finding]:
     """Finds dual variables that stayed at their floor, which means that a constraint was slack."""
-    for name in sorted({key for x in result.lines for key in x if key.startswith("dual/")}):
+    names = {key for x in result.lines for key in x if key.startswith("dual/")}
+    for name in sorted(names - {"dual/entropy_weight"}):  # Entropy above its floor is no trouble.
         if _at_floor(result, name):
             budget = "system.epsilon" + name.partition("alpha")[2]
             message = f"{name} was at its floor for most of training, so {budget} did not bind."
