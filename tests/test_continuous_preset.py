@@ -92,6 +92,25 @@ def test_the_large_preset_has_the_same_parts_and_larger_sizes():
     assert large.system.returns == usual.system.returns == "trace"
 
 
+@pytest.mark.parametrize("form", ["large", "quick"])
+def test_on_an_accelerator_a_form_keeps_its_sizes_and_gets_the_devices_settings(form):
+    words = ["env=dmc/dog-run", f"preset={form}"]
+    on_cpu, on_gpu = settings(*words), settings(*words, "compile_for=h100")
+    assert (on_gpu.system, on_gpu.num_envs) == (on_cpu.system, on_cpu.num_envs)
+    assert (on_gpu.overlap_kernels, on_gpu.actors.on_cpu) == (True, True)
+    assert (on_cpu.overlap_kernels, on_cpu.actors.on_cpu) == (False, False)
+
+
+def test_the_classic_tasks_accelerator_sizes_stay_out_of_the_preset():
+    usual, accelerated = (settings(REACHER[0], f"preset={x}") for x in ("cpu", "accelerator"))
+    assert accelerated.system == usual.system
+
+
+def test_discounts_in_a_grid_stay_as_given():
+    assert settings("env=dmc/dog-run").system.anneal_gamma
+    assert not settings("env=dmc/dog-run", "grid.system.gamma=[0.9,0.99]").system.anneal_gamma
+
+
 def test_the_quick_preset_takes_fewer_gradient_steps_for_each_step_of_the_task():
     usual, quick = (settings("env=dmc/dog-run", f"preset={x}") for x in ("cpu", "quick"))
     assert (quick.network, quick.system.updates) == (usual.network, usual.system.updates)

@@ -143,6 +143,21 @@ def test_presets_apply_by_task_then_family_and_yield_to_what_is_given(capsys):
     assert resolved(capsys, "env=brax/ant", "preset=accelerator")["num_envs"] > given["num_envs"]
 
 
+@pytest.mark.parametrize(
+    ("task", "envs"), [("tests.tasks:Detour", 16), ("benchmarks.scaled:CartPole", 128)]
+)
+def test_a_task_of_ones_own_gets_an_accelerators_sizes_only_if_it_is_in_jax(task, envs):
+    config = layers.resolve_settings(MPO, {"env": f"python/{task}", "preset": "accelerator"})
+    assert (config.num_envs, config.overlap_kernels) == (envs, True)
+
+
+def test_a_grid_is_compiled_with_full_effort():
+    vmpo, given = catalogue.find_system("vmpo"), {"env": "gymnax/cartpole"}
+    assert layers.resolve_settings(vmpo, given).compile_effort == "low"
+    grid = {"grid": {"system": {"gamma": [0.9, 0.99]}}}
+    assert layers.resolve_settings(vmpo, given | grid).compile_effort == "full"
+
+
 def test_every_preset_is_valid():
     for file in (ROOT / "configs/presets").iterdir():
         system = MPO if file.stem == "every_system" else catalogue.find_system(file.stem)

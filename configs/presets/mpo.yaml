@@ -155,6 +155,7 @@
       max_grad_norm: 100
       heavy_tails: true
       lowest_head: if_terminal
+      batch_size: 128
       buffer_size: 200_000
       warmup_steps: 2048
       recency: 2

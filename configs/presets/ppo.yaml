@@ -13,6 +13,7 @@
   total_steps=*: &longer {compile_effort: full}
   num_seeds=*: *longer
   seeds=*: *longer
+  grid=*: *longer
 
 - envs: [gymnax/cartpole, gymnax/acrobot, gymnasium/cartpole, gymnasium/acrobot]
   settings:

@@ -16,6 +16,7 @@ from stoix_like.config import catalogue, population, presets
 from stoix_like.config.presets import Layer
 from stoix_like.config.schema import DatasetConfig, EnvConfig, RunConfig
 from stoix_like.core import user_code
+from stoix_like.core.environment import HostTask
 from stoix_like.core.errors import UsageError, unknown
 from stoix_like.core.settings import (
     NAMED_GROUPS,
@@ -99,7 +100,7 @@ def resolve_settings(
 
     if given.dataset != DatasetConfig() and not given.dataset.name:
         raise UsageError("dataset.* has no effect without dataset=ID.")
-    preset = given.preset or ("accelerator" if given.compile_for or _has_accelerator() else "cpu")
+    preset = given.preset or ("accelerator" if _is_accelerated(given) else "cpu")
     own = [source or {}, *named, overrides]
     tuned = _tuned(name_of(system), given, preset, _merged(*own), make_task)
     config = parse_run(system, *tuned, *own, {"preset": preset})
@@ -114,30 +115,48 @@ def _tuned(
     system: str, given: RunConfig, preset: str, own: Layer, make_task: Callable
 ) -> list[Layer]:
     """The presets that apply to a new run, in which the user's `own` settings pick sections."""
+    env = given.env.name
 
     @functools.cache
+    def task() -> catalogue.Task:
+        kwargs = preset_env(env).kwargs | given.env.kwargs  # So it is made only once.
+        return make_task(dataclasses.replace(given.env, kwargs=kwargs))
+
     def dimensions() -> int:
-        kwargs = preset_env(given.env.name).kwargs | given.env.kwargs  # So it is made only once.
-        actions = make_task(dataclasses.replace(given.env, kwargs=kwargs)).spec.actions
-        return 0 if choice_sizes(actions) else continuous_size(actions)
+        return 0 if choice_sizes(actions := task().spec.actions) else continuous_size(actions)
 
     def layers(*sections: str) -> list[Layer]:
-        env = given.env.name
         return list(presets.tuned_layers(system, env, *sections, dimensions=dimensions))
 
-    if preset in ("large", "quick") and layers(preset) == layers():
+    if (has_own_sizes := preset in ("large", "quick")) and layers(preset) == layers():
         raise UsageError(
-            f"{system} has no preset={preset} for {given.env.name}. MPO has, for continuous tasks"
+            f"{system} has no preset={preset} for {env}. MPO has, for continuous tasks"
             " other than the classic ones."
         )
     cases = {"memory": own.get("network", {}).get("memory"), "offline": given.dataset.offline}
-    typed = [f"{key}={x}".lower() for key, value in flatten_keys(own) for x in (value, "*")]
-    return layers(preset, *filter(cases.get, cases), *sorted(typed))
+    sections = [*filter(cases.get, cases), *_typed(own)]
+    but_sizes = presets.tuned_layers("", env, "accelerator")
+    is_own_task = env.lower().startswith("python/")
+    if preset == "accelerator" and is_own_task and isinstance(task(), HostTask):
+        return [*but_sizes, *layers(*sections)]  # Its sizes are for a task that is written in JAX.
+    if has_own_sizes and _is_accelerated(given):
+        return [*but_sizes, *layers(preset, *sections)]
+    return layers(preset, *sections)
 
 
-def _has_accelerator() -> bool:
+def _typed(own: Layer) -> list[str]:
+    """The sections that the user's keys pick. A key in a grid counts as given."""
+    names = {f"{key}={x}".lower() for key, value in flatten_keys(own) for x in (value, "*")}
+    if axes := {name.removeprefix("grid.") for name in names if name.startswith("grid.")}:
+        names |= {*axes, "grid=*"}
+    return sorted(names)
+
+
+def _is_accelerated(given: RunConfig) -> bool:
     """Starts JAX only if it must, since a CPU's cores can be shared out only before that."""
-    return not cpu.is_only_platform() and jax.default_backend() != "cpu"
+    return bool(given.compile_for) or (
+        not cpu.is_only_platform() and jax.default_backend() != "cpu"
+    )
 
 
 def preset_env(name: str) -> EnvConfig:
