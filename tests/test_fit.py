@@ -20,7 +20,8 @@ def assert_fits(table, program):
     assert len(found) == 1, OUTDATED
     assert found[0]["peak_mb"] * 1e6 <= compiled.CHIP_BYTES, program
     state = compiled.built(program, "h100", jax.devices()[:1]).runtime.abstract_state
-    assert costs.size_in_bytes(state) / 1e6 == pytest.approx(found[0]["state_mb"], abs=1), OUTDATED
+    on_device = costs.size_in_bytes([x for x in jax.tree.leaves(state) if x.sharding])
+    assert on_device / 1e6 == pytest.approx(found[0]["state_mb"], abs=1), OUTDATED
 
 
 def presets():
