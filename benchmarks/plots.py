@@ -30,7 +30,7 @@ PUZZLES = dict(zip(COMPARED, ("Rubik's Cube", "Snake", "2048", "Breakout"), stri
 def speed() -> Figure:
     figure = Figure(figsize=(9.9, 3.9))
     left, right = figure.subplots(1, 2)
-    runs, pairs = load("versus_rejax"), {}
+    runs, pairs = load("versus_rejax_seldom"), {}
     for env, task in TASKS.items():
         for cache in CACHES:
             ppo, sac, ours = (
