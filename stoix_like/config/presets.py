@@ -69,7 +69,7 @@ def shipped_sweeps() -> dict[str, Any]:
 @functools.cache
 def published_bounds() -> dict[str, dict[str, list[float]]]:
     """The returns that papers take as 0 and 1: by what they stand for, and then by task."""
-    return yaml.safe_load(_files(".")["bounds"].read_text())
+    return yaml.safe_load((resources.files("stoix_like.configs") / "bounds.yaml").read_text())
 
 
 def _files(folder: str) -> dict[str, Any]:
